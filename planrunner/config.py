@@ -1,0 +1,132 @@
+"""The service's config file."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    ValidationInfo,
+    model_validator,
+)
+
+from planrunner import yamlfile
+from planrunner.duration import Duration
+from planrunner.errors import ConfigError
+from planrunner.yamlfile import Section
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+def _address(value: object) -> Address:
+    match = re.fullmatch(r"\[?([^\s/]+?)\]?:(\d{1,5})", str(value).strip())
+    if not match or int(match[2]) > 65535:
+        raise ValueError("write HOST:PORT, such as 127.0.0.1:8480")
+    return Address(match[1], int(match[2]))
+
+
+def _path(value: object, info: ValidationInfo) -> Path:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("write a path")
+    assert info.context is not None
+    return Path(info.context["file"]).absolute().parent / value.strip()
+
+
+def _command(value: object, info: ValidationInfo) -> Path:
+    """Keep a bare name as it is, to be looked up on PATH."""
+    path = _path(value, info)
+    return path if "/" in str(value) else Path(path.name)
+
+
+def _https(value: str) -> str:
+    url = urlsplit(value.strip())
+    if url.scheme != "https" or not url.hostname or url.port == 0 or "@" in url.netloc:
+        raise ValueError("write an https URL, such as https://primary.example.com:8143")
+    if url.path.strip("/") or url.query or url.fragment:
+        raise ValueError(f"leave out the path: write https://{url.netloc}")
+    return f"https://{url.netloc}"
+
+
+def _split_paths(value: Any) -> Any:
+    return [part for part in value.split(":") if part] if isinstance(value, str) else value
+
+
+FilePath = Annotated[Path, PlainValidator(_path)]
+Command = Annotated[Path, PlainValidator(_command)]
+HttpsUrl = Annotated[str, AfterValidator(_https)]
+
+
+class CodeConfig(Section):
+    environments_dir: FilePath
+    basemodulepath: Annotated[list[FilePath] | None, BeforeValidator(_split_paths)] = None
+    poll_interval: Duration = 1
+    quiet_period: Duration = 2
+    submit_wait: Duration = 10
+
+    @property
+    def base_modules(self) -> list[Path]:
+        if self.basemodulepath is not None:
+            return self.basemodulepath
+        return [self.environments_dir.parent / "modules", Path("/opt/puppetlabs/puppet/modules")]
+
+
+class RenewConfig(Section):
+    login: str
+    password_file: FilePath
+    rbac_url: HttpsUrl | None = None
+    lifetime: Duration = 3600
+
+
+class OrchestratorConfig(Section):
+    url: HttpsUrl
+    cacert: FilePath
+    token_file: FilePath | None = None
+    renew: RenewConfig | None = None
+    outage_limit: Duration = 600
+
+    @model_validator(mode="after")
+    def _has_a_token(self) -> Self:
+        if self.token_file is None and self.renew is None:
+            raise ValueError("add token_file, or renew with a login and a password_file")
+        return self
+
+
+class BoltConfig(Section):
+    command: Command | None = None
+    ruby: Command | None = None
+    env: dict[str, str] = Field(default_factory=dict)
+
+
+class LimitsConfig(Section):
+    max_running: int = Field(default=150, ge=1, strict=True)
+
+
+class Config(Section):
+    listen: Annotated[Address, PlainValidator(_address)] = Address("127.0.0.1", 8480)
+    state_dir: FilePath
+    rbac_dir: FilePath
+    code: CodeConfig
+    orchestrator: OrchestratorConfig
+    bolt: BoltConfig = BoltConfig()
+    limits: LimitsConfig = LimitsConfig()
+    _file: Path = PrivateAttr()
+
+    @classmethod
+    def load(cls, path: Path) -> "Config":
+        config = yamlfile.load(path, cls)
+        config._file = path
+        if config.state_dir.resolve().is_relative_to(config.code.environments_dir.resolve()):
+            raise config.error("state_dir", "it is inside code.environments_dir; move it out")
+        return config
+
+    def error(self, key: str, problem: object) -> ConfigError:
+        """Build the error for a key whose value is well formed but does not work."""
+        return ConfigError(f"{self._file}: {key}: {problem}")

@@ -1,0 +1,36 @@
+"""Lengths of time as people write them: `90s`, `15m`, `1h30m`, or a number of seconds."""
+
+import re
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_PART = r"(\d+(?:\.\d+)?)([dhms])"
+_LONGEST = 365 * _UNITS["d"]
+
+
+def parse_duration(value: object) -> float:
+    """Return the seconds in `value`, or raise ValueError."""
+    text = "".join(str(value).lower().split())
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        text += "s"
+    if re.fullmatch(f"(?:{_PART})+", text):
+        seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, text))
+        if 0 < seconds <= _LONGEST:
+            return seconds
+    raise ValueError("write a length of time above 0 and up to 365d, such as 90s, 15m or 1h30m")
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{round(seconds, 1):g}s"
+    parts, rest = [], round(seconds)
+    for unit, size in _UNITS.items():
+        count, rest = divmod(rest, size)
+        if count:
+            parts.append(f"{count}{unit}")
+    return "".join(parts)
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]

@@ -1,0 +1,76 @@
+"""The errors that cross layers. Each message says what failed and, where known, what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PlanrunnerError(Exception):
+    """The root of every error that planrunner raises on purpose."""
+
+
+class ConfigError(PlanrunnerError):
+    """A config, role or wrapper file cannot be used."""
+
+
+class CodeError(PlanrunnerError):
+    """An environment cannot be copied into a revision."""
+
+
+class RefusedError(PlanrunnerError):
+    """A request was not carried out. `code` is a stable name for programs to match on."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class MalformedError(RefusedError):
+    """The request cannot be read."""
+
+
+class TooLargeError(RefusedError):
+    """The request is over a size limit."""
+
+
+class InvalidError(RefusedError):
+    """The request can be read, but a value in it is wrong."""
+
+
+class UnauthenticatedError(RefusedError):
+    """The caller is unknown."""
+
+
+class ForbiddenError(RefusedError):
+    """The caller is known, and may not do this."""
+
+
+class NotFoundError(RefusedError):
+    """The thing does not exist, or the caller may not know that it does."""
+
+
+class ConflictError(RefusedError):
+    """The request contradicts what has already happened."""
+
+
+class UnavailableError(RefusedError):
+    """The same request may work later."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return the mend for an unknown name: the nearest known one, or else the choices."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word[:100].strip().lower(), choices, n=1):
+        return f"did you mean '{nearest[0]}'?"
+    return f"the choices are {some_of(choices, 12)}" if choices else "there are none"
+
+
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    """List a few names for a message, and count the rest."""
+    listed = list(names)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def quoted(text: str) -> str:
+    """Quote a caller's text for a message, on one line and at a bounded length."""
+    return repr(text if len(text) <= 80 else text[:80] + "...")

@@ -1,0 +1,38 @@
+"""Background loops that outlive their own errors and end with their owner."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import structlog
+
+from planrunner.errors import PlanrunnerError
+
+log = structlog.get_logger()
+
+
+@asynccontextmanager
+async def repeating(step: Callable[[], Awaitable[object]], pause: float) -> AsyncIterator[None]:
+    """Call `step` again and again, `pause` seconds apart, for as long as the block lasts."""
+    task = asyncio.create_task(_repeat(step, pause))
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def _repeat(step: Callable[[], Awaitable[object]], pause: float) -> None:
+    last_failure = None
+    while True:
+        try:
+            await step()
+            last_failure = None
+        except Exception as error:
+            if repr(error) != last_failure:  # a lasting fault is logged once
+                surprise = not isinstance(error, PlanrunnerError)
+                log.error(
+                    "loop_failed", loop=step.__qualname__, error=str(error), exc_info=surprise
+                )
+            last_failure = repr(error)
+        await asyncio.sleep(pause)
