@@ -1,0 +1,1 @@
+"""Wrappers, roles, Puppet types and node scope: decisions that touch nothing."""

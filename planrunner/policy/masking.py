@@ -1,0 +1,42 @@
+"""Hiding a run's secrets in whatever is stored, shown or told to PE."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+MASK = "[masked]"
+
+
+class Masker:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        forms = set()
+        for secret in secrets:
+            # The log is masked a line at a time, so each line of a secret counts as one.
+            for text in (secret, *map(str.strip, secret.splitlines())):
+                forms |= {text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]}
+        longest_first = sorted(filter(None, forms), key=len, reverse=True)
+        self._longest = max(map(len, longest_first), default=0)
+        self._secret = (
+            re.compile("|".join(map(re.escape, longest_first))) if longest_first else None
+        )
+
+    def text(self, text: str) -> str:
+        return self._secret.sub(MASK, text) if self._secret else text
+
+    def cut_text(self, text: str) -> str:
+        """Mask text whose end was cut off, perhaps in the middle of a secret."""
+        masked = self.text(text)
+        return masked[: max(0, len(masked) - self._longest)] + MASK if self._secret else masked
+
+    def value(self, value: Any) -> Any:
+        """Mask a JSON value at every depth."""
+        if self._secret is None:
+            return value
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        if isinstance(value, str):
+            return self.text(value)
+        return MASK if self._secret.fullmatch(json.dumps(value)) else value

@@ -1,0 +1,218 @@
+"""Puppet type expressions, such as `Optional[Enum[a, b]]`, turned into checks."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import lark
+import re2
+
+from planrunner.errors import suggest
+from planrunner.policy import types
+from planrunner.policy.types import ANY, UNDEF, PuppetType, Range
+
+_GRAMMAR = r"""
+    type: NAME ("[" _value ("," _value)* ","? "]")?
+    hash: "{" (_value "=>" _value ("," _value "=>" _value)* ","?)? "}"
+    _value: type | hash | WORD | STRING | REGEX | NUMBER
+
+    NAME: /[A-Z]\w*(::[A-Z]\w*)*/
+    WORD: /[a-z_]([\w-]*\w)?(::[a-z_]\w*)*/
+    STRING: /'(\\.|[^'\\])*'/s | /"(\\["\\]|[^"\\$])*"/
+    REGEX: /\/(\\.|[^\/\\])*\//
+    NUMBER: /-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?/
+    %ignore /\s+/
+    %ignore /#[^\n]*/
+"""
+# Where Ruby's expressions and RE2's spell one thing differently, or differ silently.
+_RUBY_ONLY = re.compile(r"\\.|\(\?[a-z-]+[:)]|&&|\{,\d+\}", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class _Regex:
+    source: str
+
+
+class _ArgumentsError(Exception):
+    """A type was given arguments that it does not take."""
+
+
+@cache
+def _parser() -> lark.Lark:
+    return lark.Lark(_GRAMMAR, start="type", parser="lalr")
+
+
+def parse_type(source: str) -> PuppetType:
+    """Build the check for a type expression, or raise ValueError saying what is wrong with it."""
+    try:
+        tree = _parser().parse(source)
+    except lark.UnexpectedInput as error:
+        raise ValueError(
+            f"cannot read this Puppet type at column {error.column};"
+            " types look like String, Integer[1, 5] or Enum[a, b]"
+        ) from None
+    if any(inner is not tree and inner.children[0] == "Sensitive" for inner in _types(tree)):
+        raise ValueError("Bolt wraps only a plain Sensitive[T]; make Sensitive the outermost type")
+    return _build(tree)
+
+
+def _types(tree: lark.ParseTree) -> list[lark.ParseTree]:
+    return list(tree.find_data("type"))
+
+
+def _build(tree: lark.ParseTree) -> PuppetType:
+    name, *arguments = tree.children
+    builder = _BUILDERS.get(str(name))
+    if builder is None:
+        alias = "::" in str(name)
+        mend = "write out the type that it stands for" if alias else suggest(str(name), _BUILDERS)
+        raise ValueError(f"unknown type {name}; {mend}")
+    try:
+        return builder([_value(argument) for argument in arguments])
+    except _ArgumentsError:
+        raise ValueError(f"{name} does not take these arguments") from None
+
+
+def _value(node: lark.ParseTree | lark.Token) -> Any:
+    if isinstance(node, lark.Tree):
+        if node.data == "type":
+            return _build(node)
+        return list(zip(node.children[::2], map(_value, node.children[1::2]), strict=True))
+    if node.type == "STRING":
+        return re.sub(rf"\\([\\{node[0]}])", r"\1", node[1:-1])
+    if node.type == "REGEX":
+        return _Regex(node[1:-1])
+    if node.type == "NUMBER":
+        return int(node) if node.lstrip("-").isdigit() else float(node)
+    return {"default": None, "true": True, "false": False}.get(node, str(node))
+
+
+def _need(condition: object) -> None:
+    if not condition:
+        raise _ArgumentsError
+
+
+def _range(bounds: list[Any], *kinds: type) -> Range:
+    _need(len(bounds) <= 2 and all(b is None or type(b) in (int, *kinds) for b in bounds))
+    low, high = [*bounds, None, None][:2]
+    found = Range(-math.inf if low is None else low, math.inf if high is None else high)
+    _need(found.low <= found.high)
+    return found
+
+
+def _type(argument: Any) -> PuppetType:
+    _need(isinstance(argument, PuppetType))
+    checked: PuppetType = argument
+    return checked
+
+
+def _inner(arguments: list[Any]) -> PuppetType:
+    _need(len(arguments) <= 1)
+    if arguments and isinstance(arguments[0], str):
+        return types.Enum((arguments[0],))
+    return _type(arguments[0]) if arguments else ANY
+
+
+def _bare(built: PuppetType) -> Callable[[list[Any]], PuppetType]:
+    def build(arguments: list[Any]) -> PuppetType:
+        _need(not arguments)
+        return built
+
+    return build
+
+
+def _enum(choices: list[Any]) -> PuppetType:
+    _need(choices and all(isinstance(choice, str) for choice in choices))
+    return types.Enum(tuple(choices))
+
+
+def _variant(options: list[Any]) -> PuppetType:
+    _need(options)
+    return types.Variant(tuple(map(_type, options)))
+
+
+def _pattern(arguments: list[Any]) -> PuppetType:
+    _need(arguments and all(isinstance(argument, str | _Regex) for argument in arguments))
+    sources = [a.source if isinstance(a, _Regex) else a for a in arguments]
+    return types.Pattern({source: _compile(source) for source in sources})
+
+
+def _compile(source: str) -> Any:
+    def translate(match: re.Match[str]) -> str:
+        found = match[0]
+        if found == "&&":
+            raise ValueError(f"RE2 reads the && in /{source}/ differently from Puppet; avoid it")
+        if found.startswith("(?"):
+            return found.replace("m", "s")
+        return r"(?:\n?\z)" if found == r"\Z" else found.replace("{,", "{0,")
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        # Ruby's ^ and $ always match at each line.
+        return re2.compile("(?m)" + _RUBY_ONLY.sub(translate, source), options)
+    except re2.error as error:
+        raise ValueError(f"RE2 cannot run /{source}/: {error.args[0].decode()}") from None
+
+
+def _array(arguments: list[Any]) -> PuppetType:
+    return types.Array((_type(arguments[0]) if arguments else ANY,), _range(arguments[1:]))
+
+
+def _tuple(arguments: list[Any]) -> PuppetType:
+    count = sum(isinstance(argument, PuppetType) for argument in arguments)
+    _need(count)
+    size = _range(arguments[count:] or [count, count])
+    return types.Array(tuple(map(_type, arguments[:count])), size)
+
+
+def _hash(arguments: list[Any]) -> PuppetType:
+    _need(len(arguments) != 1)
+    key, value = arguments[:2] or (ANY, ANY)
+    return types.Hash(_type(key), _type(value), _range(arguments[2:]))
+
+
+def _struct(arguments: list[Any]) -> PuppetType:
+    _need(len(arguments) == 1 and isinstance(arguments[0], list))
+    members, required = {}, set()
+    for key, value in arguments[0]:
+        marker = None
+        if isinstance(key, lark.Tree):  # Optional[name] or NotUndef[name]
+            _need(len(key.children) == 2 and key.children[0] in ("Optional", "NotUndef"))
+            marker, key = key.children
+        name = _value(key)
+        _need(isinstance(name, str))
+        members[name] = _type(value)
+        if marker == "NotUndef" or (marker is None and not members[name].accepts(None)):
+            required.add(name)
+    return types.Struct(members, frozenset(required))
+
+
+_SCALAR = types.Kind((bool, int, float, str))
+_BUILDERS: Mapping[str, Callable[[list[Any]], PuppetType]] = {
+    "Any": _bare(ANY),
+    "Array": _array,
+    "Boolean": _bare(types.Kind((bool,))),
+    "Boltlib::TargetSpec": _bare(types.TargetSpec()),
+    "Data": _bare(ANY),
+    "Enum": _enum,
+    "Float": lambda bounds: types.Number((float,), _range(bounds, float)),
+    "Hash": _hash,
+    "Integer": lambda bounds: types.Number((int,), _range(bounds)),
+    "NotUndef": lambda inner: types.NotUndef(_inner(inner)),
+    "Numeric": lambda bounds: types.Number((int, float), _range(bounds, float)),
+    "Optional": lambda inner: types.Variant((UNDEF, _inner(inner))),
+    "Pattern": _pattern,
+    "Scalar": _bare(_SCALAR),
+    "ScalarData": _bare(_SCALAR),
+    "Sensitive": lambda inner: types.Sensitive(_inner(inner)),
+    "String": lambda bounds: types.String(_range(bounds)),
+    "Struct": _struct,
+    "TargetSpec": _bare(types.TargetSpec()),
+    "Tuple": _tuple,
+    "Undef": _bare(UNDEF),
+    "Variant": _variant,
+}

@@ -1,0 +1,241 @@
+"""Puppet's data types, as checks on JSON values.
+
+A mismatch never quotes the value, which may be a secret.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from planrunner.errors import PlanrunnerError, quoted, some_of, suggest
+from planrunner.policy.targets import parse_targets
+
+_KINDS = {
+    type(None): "undef",
+    bool: "a Boolean",
+    int: "an Integer",
+    float: "a Float",
+    str: "a String",
+    list: "an Array",
+    dict: "a Hash",
+}
+
+
+class MismatchError(PlanrunnerError):
+    """A value is not of a type. The message reads on from the value's name."""
+
+
+class PuppetType(ABC):
+    @abstractmethod
+    def check(self, value: Any) -> Any:
+        """Return the value as the plan is to get it, or raise MismatchError."""
+
+    def accepts(self, value: Any) -> bool:
+        try:
+            self.check(value)
+        except MismatchError:
+            return False
+        return True
+
+    def alternatives(self) -> Sequence["PuppetType"]:
+        """Return the types that a value may be, with Optional, Variant and the like peeled off."""
+        return [self]
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float = -math.inf
+    high: float = math.inf
+
+    def require(self, number: float, what: str) -> None:
+        if number < self.low:
+            raise MismatchError(f"expects {what} of at least {self.low}")
+        if number > self.high:
+            raise MismatchError(f"expects {what} of at most {self.high}")
+
+
+def _require(value: Any, *kinds: type) -> None:
+    if type(value) not in kinds:
+        expected = " or ".join(_KINDS[kind] for kind in kinds)
+        raise MismatchError(f"expects {expected}, got {_KINDS.get(type(value), 'something else')}")
+
+
+def _inside(where: str, expected: PuppetType, value: Any) -> Any:
+    try:
+        return expected.check(value)
+    except MismatchError as error:
+        raise MismatchError(f"{where} {error}") from None
+
+
+@dataclass(frozen=True)
+class Kind(PuppetType):
+    """Any value of some JSON kinds: Any, Data, Scalar, Boolean and Undef."""
+
+    kinds: tuple[type, ...] = tuple(_KINDS)
+
+    def check(self, value: Any) -> Any:
+        _require(value, *self.kinds)
+        return value
+
+
+@dataclass(frozen=True)
+class Number(PuppetType):
+    kinds: tuple[type, ...]
+    range: Range
+
+    def check(self, value: Any) -> Any:
+        _require(value, *self.kinds)
+        if isinstance(value, int):
+            Range(-(2**63), 2**63 - 1).require(value, "a value")
+        self.range.require(value, "a value")
+        return value
+
+
+@dataclass(frozen=True)
+class String(PuppetType):
+    length: Range
+
+    def check(self, value: Any) -> Any:
+        _require(value, str)
+        self.length.require(len(value), "a length")
+        return value
+
+
+@dataclass(frozen=True)
+class Enum(PuppetType):
+    choices: tuple[str, ...]
+
+    def check(self, value: Any) -> Any:
+        _require(value, str)
+        if value not in self.choices:
+            raise MismatchError(f"expects one of {some_of(self.choices, 20)}")
+        return value
+
+
+@dataclass(frozen=True)
+class Pattern(PuppetType):
+    expressions: Mapping[str, Any]
+    """Compiled RE2 expressions, by their Puppet source."""
+
+    def check(self, value: Any) -> Any:
+        _require(value, str)
+        if not any(expression.search(value) for expression in self.expressions.values()):
+            sources = " or ".join(f"/{source}/" for source in self.expressions)
+            raise MismatchError(f"expects a match for {sources}")
+        return value
+
+
+@dataclass(frozen=True)
+class Array(PuppetType):
+    """Array and Tuple. The last of `items` stands for all later ones."""
+
+    items: tuple[PuppetType, ...]
+    size: Range
+
+    def check(self, value: Any) -> Any:
+        _require(value, list)
+        self.size.require(len(value), "a size")
+        return [
+            _inside(f"index {index}", self.item(index), item) for index, item in enumerate(value)
+        ]
+
+    def item(self, index: int) -> PuppetType:
+        return self.items[min(index, len(self.items) - 1)]
+
+
+@dataclass(frozen=True)
+class Hash(PuppetType):
+    key: PuppetType
+    value: PuppetType
+    size: Range
+
+    def check(self, value: Any) -> Any:
+        _require(value, dict)
+        self.size.require(len(value), "a size")
+        for key in value:
+            _inside(f"key {quoted(key)}", self.key, key)
+        return {key: _inside(f"entry {quoted(key)}", self.value, v) for key, v in value.items()}
+
+
+@dataclass(frozen=True)
+class Struct(PuppetType):
+    members: Mapping[str, PuppetType]
+    required: frozenset[str]
+
+    def check(self, value: Any) -> Any:
+        _require(value, dict)
+        for key in value:
+            if key not in self.members:
+                raise MismatchError(f"has no key {quoted(key)}; {suggest(key, self.members)}")
+        if missing := sorted(self.required - value.keys()):
+            raise MismatchError(f"expects a value for key {quoted(missing[0])}")
+        return {
+            key: _inside(f"entry {quoted(key)}", self.members[key], value[key]) for key in value
+        }
+
+
+@dataclass(frozen=True)
+class Variant(PuppetType):
+    """Variant, and Optional as a variant with Undef."""
+
+    options: tuple[PuppetType, ...]
+
+    def check(self, value: Any) -> Any:
+        mismatches = []
+        for option in self.options:
+            try:
+                return option.check(value)
+            except MismatchError as error:
+                if option != UNDEF:
+                    mismatches.append(str(error))
+        raise MismatchError("; or ".join(dict.fromkeys(mismatches)) or "expects undef")
+
+    def alternatives(self) -> Sequence[PuppetType]:
+        return [inner for option in self.options for inner in option.alternatives()]
+
+
+@dataclass(frozen=True)
+class NotUndef(PuppetType):
+    inner: PuppetType
+
+    def check(self, value: Any) -> Any:
+        if value is None:
+            raise MismatchError("expects a value, got undef")
+        return self.inner.check(value)
+
+    def alternatives(self) -> Sequence[PuppetType]:
+        return self.inner.alternatives()
+
+
+@dataclass(frozen=True)
+class Sensitive(PuppetType):
+    """Callers send the bare value; Bolt wraps it."""
+
+    inner: PuppetType
+
+    def check(self, value: Any) -> Any:
+        try:
+            return self.inner.check(value)
+        except MismatchError:
+            # The inner message may quote a key of the secret.
+            raise MismatchError("does not match its type") from None
+
+    def alternatives(self) -> Sequence[PuppetType]:
+        return self.inner.alternatives()
+
+
+@dataclass(frozen=True)
+class TargetSpec(PuppetType):
+    """Narrower than Bolt's: only certnames, which the plan gets as a list."""
+
+    def check(self, value: Any) -> Any:
+        try:
+            return parse_targets(value)
+        except ValueError as error:
+            raise MismatchError(str(error)) from None
+
+
+ANY = Kind()
+UNDEF = Kind((type(None),))

@@ -1,0 +1,7 @@
+description: Log one message. No node is touched.
+parameters:
+  message:
+    type: String
+    description: What to say.
+steps:
+  - message: $message

@@ -1,0 +1,4 @@
+description: Report this plan's version.
+private: true
+steps: []
+return: v1

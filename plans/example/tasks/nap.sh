@@ -1,0 +1,4 @@
+#!/bin/sh
+set -e
+sleep "$PT_seconds"
+printf '{"slept": %s}\n' "$PT_seconds"

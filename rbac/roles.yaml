@@ -1,0 +1,8 @@
+helpdesk:
+  users: [helpdesk1]
+admin:
+  users: [admin]
+  can: [view_all, cancel_any, publish_code]
+deployer:
+  users: [r10k]
+  can: [publish_code]

@@ -1,0 +1,9 @@
+plan: ops::restart_service
+description: Restart one service on a few web nodes.
+allow: [helpdesk, admin]
+params:
+  service: {type: "Enum[nginx, php-fpm]"}
+  targets: {type: TargetSpec}
+nodes: {match: ["web*.example.com"], max: 5}
+tasks: [service]
+timeout: 15m

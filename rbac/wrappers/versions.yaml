@@ -1,0 +1,10 @@
+plan: example::outer
+description: Nap on some nodes, and report the code's version before and after.
+allow: [admin]
+environments: [production, "feature_*"]
+params:
+  targets: {type: TargetSpec}
+  seconds: {type: "Numeric[0, 600]", default: 3, description: How long to nap.}
+nodes: {match: ["*.example.com"], max: 100}
+tasks: [example::nap]
+timeout: 15m
