@@ -1,0 +1,77 @@
+"""Each environment's current revision, and the deploys that were announced."""
+
+import secrets
+import time
+from collections.abc import Collection
+
+from sqlalchemy import Connection, func, select
+
+from planrunner.model import Environment, Record
+from planrunner.store.rows import put
+from planrunner.store.schema import announcements, environments
+
+
+class Published(Environment):
+    """An environment, with what its live tree looked like when it was last published."""
+
+    fingerprint: str | None = None
+    marker: str | None = None
+
+
+class Announcement(Record):
+    id: str
+    environment: str | None
+    """None stands for all of them."""
+    signature: str | None
+    force: bool
+    created_at: float
+
+
+def known(conn: Connection) -> dict[str, Published]:
+    query = select(environments, environments.c.commit_id.label("commit")).order_by("name")
+    return {row["name"]: Published.model_validate(row) for row in conn.execute(query).mappings()}
+
+
+def mark_publishing(conn: Connection, name: str) -> None:
+    now = time.time()
+    since = func.coalesce(environments.c.publishing_since, now)
+    put(conn, environments, {"name": name}, {"publishing_since": since}, {"publishing_since": now})
+
+
+def set_revision(conn: Connection, published: Published) -> None:
+    values = published.model_dump(include={"revision", "fingerprint", "marker"})
+    values |= {"commit_id": published.commit, "published_at": time.time()}
+    put(conn, environments, {"name": published.name}, values)
+
+
+def settle(conn: Connection, name: str, error: str | None, heard: Collection[Announcement]) -> None:
+    """Record that nothing is on its way to an environment any longer, and why if it failed."""
+    put(conn, environments, {"name": name}, {"publishing_since": None, "error": error})
+    dismiss(conn, heard)
+
+
+def remove(conn: Connection, names: Collection[str]) -> None:
+    conn.execute(environments.delete().where(environments.c.name.in_(names)))
+
+
+def announce(
+    conn: Connection, environment: str | None, *, signature: str | None = None, force: bool = False
+) -> None:
+    conn.execute(
+        announcements.insert().values(
+            id=secrets.token_hex(8),
+            environment=environment,
+            signature=signature,
+            force=force,
+            created_at=time.time(),
+        )
+    )
+
+
+def announced(conn: Connection) -> list[Announcement]:
+    rows = conn.execute(select(announcements).order_by(announcements.c.created_at)).mappings()
+    return [Announcement.model_validate(row) for row in rows]
+
+
+def dismiss(conn: Connection, heard: Collection[Announcement]) -> None:
+    conn.execute(announcements.delete().where(announcements.c.id.in_([a.id for a in heard])))

@@ -1,0 +1,74 @@
+"""Looking runs up."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from sqlalchemy import Connection, func, select
+
+from planrunner.model import Run, RunSummary, State
+from planrunner.store import jobs, nodes
+from planrunner.store.schema import runs
+from planrunner.wire import RunPage, RunQuery
+
+
+class Standing(NamedTuple):
+    requester: str
+    state: State
+
+
+class Earlier(NamedTuple):
+    run_id: str
+    request_digest: str
+
+
+class Backlog(NamedTuple):
+    size: int
+    oldest: float | None
+
+
+def standing(conn: Connection, run_id: str) -> Standing | None:
+    row = conn.execute(select(runs.c.requester, runs.c.state).where(runs.c.id == run_id)).first()
+    return Standing(row.requester, State(row.state)) if row else None
+
+
+def get(conn: Connection, run_id: str) -> Run:
+    """Return a run that is known to exist."""
+    row = conn.execute(select(runs).where(runs.c.id == run_id)).one()
+    outcomes = nodes.of_run(conn, run_id)
+    return Run(
+        **row._asdict(),
+        nodes=outcomes,
+        node_counts=Counter(outcomes.values()),
+        jobs=jobs.of_run(conn, run_id),
+    )
+
+
+def with_key(conn: Connection, requester: str, idempotency_key: str) -> Earlier | None:
+    query = select(runs.c.id, runs.c.request_digest).where(
+        runs.c.requester == requester, runs.c.idempotency_key == idempotency_key
+    )
+    row = conn.execute(query).first()
+    return Earlier(*row) if row else None
+
+
+def page(conn: Connection, wanted: RunQuery, requester: str | None) -> RunPage:
+    """List runs, newest first: one requester's, or with None everyone's."""
+    columns = [column for column in runs.c if column.name in RunSummary.model_fields]
+    query = select(runs.c.position, *columns).order_by(runs.c.position.desc())
+    filters = {"requester": requester, "state": wanted.state, "wrapper": wanted.wrapper}
+    query = query.where(*(runs.c[name] == value for name, value in filters.items() if value))
+    if wanted.cursor is not None:
+        query = query.where(runs.c.position <= wanted.cursor)
+    rows = conn.execute(query.limit(wanted.limit + 1)).all()
+    shown, beyond = rows[: wanted.limit], rows[wanted.limit :]
+    counts = nodes.counts(conn, [row.id for row in shown])
+    return RunPage(
+        items=[RunSummary(**row._asdict(), node_counts=counts[row.id]) for row in shown],
+        next_cursor=beyond[0].position if beyond else None,
+    )
+
+
+def backlog(conn: Connection, state: State) -> Backlog:
+    """Count the runs in a state, and say when the oldest was submitted."""
+    query = select(func.count(), func.min(runs.c.created_at)).where(runs.c.state == state)
+    return Backlog(*conn.execute(query).one())

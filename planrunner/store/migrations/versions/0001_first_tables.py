@@ -1,0 +1,95 @@
+"""Create the first tables."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def _required(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False)
+
+
+def _optional(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+    return sa.Column(name, kind)
+
+
+def _key(name: str, kind: Any = sa.Text) -> sa.Column[Any]:
+    return sa.Column(name, kind, primary_key=True)
+
+
+def _run_key() -> sa.Column[Any]:
+    return sa.Column("run_id", sa.Text, sa.ForeignKey("runs.id"), primary_key=True)
+
+
+def upgrade() -> None:
+    _create_runs()
+    op.create_table("run_nodes", _run_key(), _key("node"), _required("outcome"))
+    op.create_table(
+        "jobs",
+        _run_key(),
+        _key("number", sa.Integer),
+        *map(_required, ["task", "state"]),
+        *map(_optional, ["pe_job", "plan_job"]),
+        _required("created_at", sa.Double),
+        _required("nodes", sa.JSON),
+    )
+    op.create_table(
+        "events",
+        _run_key(),
+        _key("number", sa.Integer),
+        _required("kind"),
+        _required("created_at", sa.Double),
+        _required("data", sa.JSON),
+    )
+    op.create_table(
+        "tokens", _key("digest"), _required("user_name"), _required("created_at", sa.Double)
+    )
+    op.create_table("workers", _key("id"), _required("expires_at", sa.Double))
+    op.create_table("leases", _key("name"), _required("worker"))
+    op.create_table(
+        "tallies", *map(_key, ["metric", "wrapper", "label"]), _required("value", sa.Double)
+    )
+    _create_environments()
+
+
+def _create_runs() -> None:
+    op.create_table(
+        "runs",
+        _key("position", sa.BigInteger().with_variant(sa.Integer, "sqlite")),
+        *map(_required, ["id", "wrapper", "state", "requester", "environment", "revision"]),
+        *map(_optional, ["reason", "idempotency_key", "request_digest", "worker", "cancelled_by"]),
+        _required("created_at", sa.Double),
+        _optional("started_at", sa.Double),
+        _optional("finished_at", sa.Double),
+        _required("terms", sa.JSON),
+        _required("params", sa.JSON),
+        _optional("sealed_input"),
+        _optional("error", sa.JSON),
+        _optional("result", sa.JSON),
+        sa.UniqueConstraint("id", name="runs_id"),
+        sa.UniqueConstraint("requester", "idempotency_key", name="runs_idempotency"),
+    )
+    for column in ("state", "requester", "wrapper"):
+        op.create_index(f"runs_by_{column}", "runs", [column, "position"])
+
+
+def _create_environments() -> None:
+    op.create_table(
+        "environments",
+        _key("name"),
+        *map(_optional, ["revision", "commit_id", "fingerprint", "marker"]),
+        _optional("published_at", sa.Double),
+        _optional("publishing_since", sa.Double),
+        _optional("error"),
+    )
+    op.create_table(
+        "announcements",
+        _key("id"),
+        *map(_optional, ["environment", "signature"]),
+        _required("force", sa.Boolean),
+        _required("created_at", sa.Double),
+    )

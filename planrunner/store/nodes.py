@@ -1,0 +1,40 @@
+"""Each node's outcome in a run."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import Connection, bindparam, func, select
+
+from planrunner.model import Outcome
+from planrunner.store import events
+from planrunner.store.schema import run_nodes
+
+
+def record(conn: Connection, run_id: str, outcomes: Mapping[str, Outcome]) -> None:
+    """Set some nodes' outcomes, and tell followers."""
+    if not outcomes:
+        return
+    rows = [{"run_id": run_id, "node": node, "outcome": value} for node, value in outcomes.items()]
+    same_node = (run_nodes.c.run_id == bindparam("run_id")) & (
+        run_nodes.c.node == bindparam("node")
+    )
+    conn.execute(run_nodes.delete().where(same_node), rows)
+    conn.execute(run_nodes.insert(), rows)
+    events.append(conn, run_id, "nodes", {"nodes": dict(outcomes)})
+
+
+def of_run(conn: Connection, run_id: str) -> dict[str, Outcome]:
+    query = select(run_nodes).where(run_nodes.c.run_id == run_id).order_by(run_nodes.c.node)
+    return {row.node: Outcome(row.outcome) for row in conn.execute(query)}
+
+
+def counts(conn: Connection, run_ids: Sequence[str]) -> Mapping[str, dict[Outcome, int]]:
+    query = (
+        select(run_nodes.c.run_id, run_nodes.c.outcome, func.count())
+        .where(run_nodes.c.run_id.in_(run_ids))
+        .group_by(run_nodes.c.run_id, run_nodes.c.outcome)
+    )
+    found: dict[str, dict[Outcome, int]] = defaultdict(dict)
+    for run_id, outcome, count in conn.execute(query):
+        found[run_id][Outcome(outcome)] = count
+    return found

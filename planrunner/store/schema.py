@@ -1,0 +1,136 @@
+"""The tables as they are today. A change here needs a migration. Times are Unix seconds."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+metadata = MetaData()
+
+# SQLite numbers rows by itself only in a column declared INTEGER.
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("position", _Serial, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("wrapper", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("requester", Text, nullable=False),
+    Column("environment", Text, nullable=False),
+    Column("revision", Text, nullable=False),
+    Column("reason", Text),
+    Column("idempotency_key", Text),
+    Column("request_digest", Text),
+    Column("worker", Text),
+    Column("cancelled_by", Text),
+    Column("created_at", Double, nullable=False),
+    Column("started_at", Double),
+    Column("finished_at", Double),
+    Column("terms", JSON, nullable=False),
+    Column("params", JSON, nullable=False),
+    Column("sealed_input", Text),
+    Column("error", JSON(none_as_null=True)),
+    Column("result", JSON(none_as_null=True)),
+    UniqueConstraint("id", name="runs_id"),
+    UniqueConstraint("requester", "idempotency_key", name="runs_idempotency"),
+    Index("runs_by_state", "state", "position"),
+    Index("runs_by_requester", "requester", "position"),
+    Index("runs_by_wrapper", "wrapper", "position"),
+)
+
+run_nodes = Table(
+    "run_nodes",
+    metadata,
+    Column("run_id", Text, ForeignKey("runs.id"), primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("outcome", Text, nullable=False),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("run_id", Text, ForeignKey("runs.id"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("task", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("pe_job", Text),
+    Column("plan_job", Text),
+    Column("created_at", Double, nullable=False),
+    Column("nodes", JSON, nullable=False),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("run_id", Text, ForeignKey("runs.id"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("data", JSON, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("user_name", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("expires_at", Double, nullable=False),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("worker", Text, nullable=False),
+)
+
+environments = Table(
+    "environments",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("revision", Text),
+    Column("commit_id", Text),
+    Column("fingerprint", Text),
+    Column("marker", Text),
+    Column("published_at", Double),
+    Column("publishing_since", Double),
+    Column("error", Text),
+)
+
+announcements = Table(
+    "announcements",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("environment", Text),
+    Column("signature", Text),
+    Column("force", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+)
+
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("metric", Text, primary_key=True),
+    Column("wrapper", Text, primary_key=True),
+    Column("label", Text, primary_key=True),
+    Column("value", Double, nullable=False),
+)
