@@ -1,0 +1,59 @@
+"""The live environments folder, and the marker that r10k leaves in each environment."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from planrunner.errors import CodeError
+
+MARKER = ".r10k-deploy.json"
+_NAME = re.compile(r"\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Marker:
+    digest: str
+    signature: str | None
+    success: bool
+
+
+def list_environments(folder: Path) -> list[str]:
+    """Name the environments, production first. Raises CodeError, never "there are none"."""
+    try:
+        with os.scandir(folder) as entries:
+            names = [e.name for e in entries if _NAME.fullmatch(e.name) and e.is_dir()]
+    except OSError as error:
+        raise CodeError(f"cannot list {folder}: {error.strerror}") from error
+    return sorted(names, key=lambda name: (name != "production", name))
+
+
+def read_marker(environment: Path) -> Marker | None:
+    """Read an environment's marker, if it has one. Raises CodeError."""
+    path = environment / MARKER
+    try:
+        content = path.read_bytes()
+        fields = dict(json.loads(content))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise CodeError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, TypeError) as error:
+        raise CodeError(f"{path} is not a JSON object; deploy the environment again") from error
+    signature = fields.get("signature")
+    return Marker(
+        digest=hashlib.sha256(content).hexdigest(),
+        signature=None if signature is None else str(signature),
+        success=fields.get("deploy_success") is True,
+    )
+
+
+def awaits_first_marker(environment: Path) -> bool:
+    """Tell whether an environment without a marker looks like r10k's first deploy of a branch.
+
+    r10k clones the branch, installs its modules, and only then writes the marker.
+    """
+    cloned = all(os.path.exists(environment / name) for name in (".git", "Puppetfile"))
+    return cloned and any(environment.parent.glob(f"*/{MARKER}"))

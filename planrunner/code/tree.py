@@ -1,0 +1,119 @@
+"""A scan of all that one environment reaches, laid out as its revision will hold it.
+
+A revision has the environment under `environment/`. Whatever else the module path or a symlink
+reaches goes under `outside/`, and every symlink is rewritten to point within the revision.
+"""
+
+import hashlib
+import os
+import stat
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from planrunner.code.live import MARKER
+from planrunner.code.modulepath import read_modulepath
+from planrunner.errors import CodeError
+
+ENVIRONMENT = "environment"
+MAX_ENTRIES = 1_000_000
+_NOWHERE = "nowhere"  # no revision has such an entry, so a dangling link stays dangling
+
+
+class Version(NamedTuple):
+    """What `stat` says of a file. While it stays the same, so does the content."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+    mode: int
+
+
+class File(NamedTuple):
+    live: str
+    version: Version
+
+
+@dataclass
+class Tree:
+    """Keys are paths within the revision. Parents come before their children."""
+
+    folders: list[str] = field(default_factory=list)
+    files: dict[str, File] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    modulepath: list[str] = field(default_factory=list)
+    last_change: float = 0
+
+    def fingerprint(self) -> str:
+        """Hash the live tree's state without reading its files."""
+        versions = [(path, *file.version) for path, file in self.files.items()]
+        state = repr((self.folders, versions, self.links, self.modulepath))
+        return hashlib.sha256(state.encode()).hexdigest()
+
+
+def scan(environment: Path, basemodulepath: Sequence[Path], state_dir: Path) -> Tree:
+    """Scan an environment. Raises CodeError or OSError."""
+    scanner = _Scanner(os.path.realpath(environment, strict=True), state_dir.resolve())
+    for folder in read_modulepath(environment, basemodulepath):
+        if folder.is_dir():
+            scanner.tree.modulepath.append(scanner.place(os.path.realpath(folder)))
+    return scanner.finish()
+
+
+class _Scanner:
+    def __init__(self, environment: str, state_dir: Path) -> None:
+        self.tree = Tree(folders=["outside"])
+        self._state_dir = state_dir
+        self._roots = {environment: ENVIRONMENT}
+        self._pending = deque([(environment, ENVIRONMENT)])
+
+    def place(self, real: str) -> str:
+        """Return where a symlink-free live path goes in the revision, taking it in if it is new."""
+        for parent in (real, *map(str, Path(real).parents)):
+            if parent in self._roots:
+                return self._roots[parent] + real[len(parent) :]
+        if self._state_dir.is_relative_to(real) or Path(real).is_relative_to(self._state_dir):
+            raise CodeError(
+                f"the module path or a symlink leads to {real}, which overlaps state_dir;"
+                " point it at something narrower"
+            )
+        holder = f"outside/{len(self._roots)}"
+        self.tree.folders.append(holder)
+        self._roots[real] = f"{holder}/{os.path.basename(real)}"
+        self._pending.append((real, self._roots[real]))
+        return self._roots[real]
+
+    def finish(self) -> Tree:
+        tree = self.tree
+        while self._pending:
+            self._visit(*self._pending.popleft())
+            if len(tree.files) + len(tree.folders) > MAX_ENTRIES:
+                raise CodeError(f"the environment reaches more than {MAX_ENTRIES:,} files")
+        return tree
+
+    def _visit(self, live: str, path: str) -> None:
+        found = os.lstat(live)
+        self.tree.last_change = max(self.tree.last_change, found.st_ctime)
+        if stat.S_ISREG(found.st_mode):
+            times = found.st_mtime_ns, found.st_ctime_ns
+            version = Version(found.st_ino, found.st_size, *times, found.st_mode & 0o777)
+            self.tree.files[path] = File(live, version)
+        elif stat.S_ISDIR(found.st_mode):
+            self.tree.folders.append(path)
+            # Git's data and the marker change with every deploy, and are not code.
+            names = sorted(name for name in os.listdir(live) if name not in (".git", MARKER))
+            self._pending.extend((f"{live}/{name}", f"{path}/{name}") for name in names)
+        elif stat.S_ISLNK(found.st_mode):
+            self.tree.links[path] = self._target(live, path)
+
+    def _target(self, live: str, path: str) -> str:
+        try:
+            real = os.path.realpath(live, strict=True)
+        except OSError:  # it dangles, loops, or leads where we may not go
+            return os.path.relpath(_NOWHERE, os.path.dirname(path))
+        if real == os.devnull:
+            return real
+        return os.path.relpath(self.place(real), os.path.dirname(path))
