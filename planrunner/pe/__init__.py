@@ -1,0 +1,1 @@
+"""Puppet Enterprise's APIs: the orchestrator, and RBAC for our token."""
