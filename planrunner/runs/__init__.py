@@ -1,0 +1,1 @@
+"""The use cases. Every front door calls these, and nothing below them."""

@@ -1,0 +1,41 @@
+"""How the whole service is doing."""
+
+import time
+
+from sqlalchemy import Connection
+
+from planrunner import metrics
+from planrunner.errors import UnavailableError
+from planrunner.model import State
+from planrunner.runs.context import Context
+from planrunner.store import environments, history, tallies, workers
+
+
+async def require_ready(context: Context) -> None:
+    """Raise UnavailableError unless runs can be accepted."""
+    # Taking the write lock shows that a submit could.
+    known = await context.database.write(environments.known)
+    usual = {wrapper.default_environment for wrapper in context.policy.wrappers.values()}
+    on_their_way = [
+        name
+        for name, environment in known.items()
+        if name in usual and environment.publishing_since and not environment.revision
+    ]
+    if on_their_way or not any(environment.revision for environment in known.values()):
+        message = "the code is not published yet; if this lasts, see `planrunner code status`"
+        raise UnavailableError("no-revision", message)
+
+
+async def render_metrics(context: Context) -> bytes:
+    return metrics.render(await context.database.read(_figures), context.policy.wrappers)
+
+
+def _figures(conn: Connection) -> metrics.Figures:
+    queued = history.backlog(conn, State.QUEUED)
+    return metrics.Figures(
+        running=history.backlog(conn, State.RUNNING).size,
+        queued=queued.size,
+        oldest_queued=0 if queued.oldest is None else time.time() - queued.oldest,
+        workers=len(workers.living(conn)),
+        tallies=tallies.totals(conn),
+    )

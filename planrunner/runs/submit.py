@@ -1,0 +1,122 @@
+"""The one door for new runs: authorise, validate, pin the revision, commit."""
+
+import asyncio
+import json
+import time
+
+import structlog
+from sqlalchemy import Connection
+
+from planrunner.errors import (
+    ConflictError,
+    ForbiddenError,
+    InvalidError,
+    UnavailableError,
+    quoted,
+    some_of,
+    suggest,
+)
+from planrunner.model import Environment, Run
+from planrunner.policy.params import check_params
+from planrunner.policy.roles import Caller
+from planrunner.policy.scope import require_nodes
+from planrunner.policy.wrappers import Wrapper
+from planrunner.runs.context import Context
+from planrunner.store import environments, events, history, queue
+from planrunner.wire import RunRequest
+
+log = structlog.get_logger()
+
+
+async def submit(context: Context, caller: Caller, request: RunRequest, key: str | None) -> Run:
+    """Queue a run, or return the one that this idempotency key made before. Raises RefusedError."""
+    digest = None
+    if key is not None:
+        # Looked up first: a repeat gets its run even if the wrapper or the branch has since gone.
+        digest = context.vault.digest(json.dumps(request.model_dump(), sort_keys=True))
+        if earlier := await context.database.read(_earlier, caller.user, key, digest):
+            return earlier
+    wrapper = context.policy.wrapper_for(caller, request.wrapper)
+    checked = check_params(wrapper, request.params)
+    require_nodes(wrapper.terms, checked.nodes)
+    new = queue.NewRun(
+        wrapper=request.wrapper,
+        requester=caller.user,
+        environment=request.environment or wrapper.default_environment,
+        reason=request.reason,
+        params=checked.shown,
+        nodes=checked.nodes,
+        terms=wrapper.terms,
+        sealed_input=context.vault.seal(checked.plan_input),
+        idempotency_key=key,
+        request_digest=digest,
+    )
+    if wrapper.allows_environment(new.environment):
+        await _wait_for_publish(context, new.environment)
+    run = await context.database.write(_commit, new, wrapper)
+    log.info("run_accepted", run_id=run.id, wrapper=run.wrapper, requester=run.requester)
+    return run
+
+
+def _earlier(conn: Connection, requester: str, key: str | None, digest: str | None) -> Run | None:
+    earlier = None if key is None else history.with_key(conn, requester, key)
+    if earlier is None:
+        return None
+    if earlier.request_digest != digest:
+        message = f"this Idempotency-Key made run {earlier.run_id} from a different request"
+        raise ConflictError("idempotency-key-reused", message)
+    return history.get(conn, earlier.run_id)
+
+
+async def _wait_for_publish(context: Context, name: str) -> None:
+    """Let a deploy that has just ended reach the run.
+
+    The wait counts from when the publish began, so a tree that never settles delays few submits.
+    """
+    arrived = time.time()
+    while (began := await context.database.read(_publish_began, name)) is not None:
+        if time.time() >= min(began, arrived) + context.submit_wait:
+            return
+        await asyncio.sleep(0.1)
+
+
+def _publish_began(conn: Connection, name: str) -> float | None:
+    times = [a.created_at for a in environments.announced(conn) if a.environment in (None, name)]
+    environment = environments.known(conn).get(name)
+    if environment and environment.publishing_since:
+        times.append(environment.publishing_since.timestamp())
+    return max(times, default=None)
+
+
+def _commit(conn: Connection, new: queue.NewRun, wrapper: Wrapper) -> Run:
+    """Pin and queue in one transaction, so that the revision cannot be swept in between."""
+    if earlier := _earlier(conn, new.requester, new.idempotency_key, new.request_digest):
+        return earlier
+    environment = _environment(conn, new.environment, wrapper)
+    if environment.revision is None:
+        why = environment.error or "its first publish is under way"
+        message = f"environment {quoted(environment.name)} has no revision yet: {why}"
+        raise UnavailableError("no-revision", message)
+    run_id = queue.add(conn, new, environment.revision)
+    if environment.error or environment.publishing_since:
+        why = environment.error or "a publish is still under way"
+        text = (
+            f"this run has revision {environment.revision}, and the live code may be newer: {why}"
+        )
+        events.append_log(conn, run_id, events.note(text))
+    return history.get(conn, run_id)
+
+
+def _environment(conn: Connection, name: str, wrapper: Wrapper) -> Environment:
+    known = environments.known(conn)
+    if not known:
+        message = "no environment is published yet; is a worker running?"
+        raise UnavailableError("no-revision", message)
+    if name not in known:
+        mend = suggest(name, filter(wrapper.allows_environment, known))
+        raise InvalidError("unknown-environment", f"unknown environment {quoted(name)}; {mend}")
+    if not wrapper.allows_environment(name):
+        allowed = some_of(wrapper.environments)
+        message = f"the wrapper may not run in environment {quoted(name)}; it allows {allowed}"
+        raise ForbiddenError("environment-not-allowed", message)
+    return known[name]

@@ -1,0 +1,94 @@
+"""Reading runs and wrappers, as far as the caller may."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from sqlalchemy import Connection
+
+from planrunner.errors import NotFoundError, quoted
+from planrunner.model import Event, Run, State
+from planrunner.policy.masking import MASK
+from planrunner.policy.roles import Caller, Right
+from planrunner.policy.wrappers import Param, Wrapper
+from planrunner.runs.context import Context
+from planrunner.store import events, history
+from planrunner.wire import ParamInfo, RunPage, RunQuery, WrapperInfo
+
+_FOLLOW_PAUSE = 0.2
+
+
+def visible(conn: Connection, caller: Caller, run_id: str) -> history.Standing:
+    """Return where a run stands. To a caller who may not see it, it does not exist."""
+    standing = history.standing(conn, run_id)
+    if standing is None or not (standing.requester == caller.user or _sees_all(caller)):
+        raise NotFoundError("unknown-run", f"there is no run {quoted(run_id)} that you may see")
+    return standing
+
+
+async def get_run(context: Context, caller: Caller, run_id: str) -> Run:
+    def read(conn: Connection) -> Run:
+        visible(conn, caller, run_id)
+        return history.get(conn, run_id)
+
+    return await context.database.read(read)
+
+
+async def list_runs(context: Context, caller: Caller, query: RunQuery) -> RunPage:
+    requester = None if _sees_all(caller) else caller.user
+    return await context.database.read(history.page, query, requester)
+
+
+async def open_events(
+    context: Context, caller: Caller, run_id: str, *, after: int = 0, follow: bool
+) -> AsyncIterator[list[Event]]:
+    """Check that the caller may see a run, and return its events page by page.
+
+    When following, the pages end with the run, and an empty one means that nothing is new.
+    """
+    await context.database.read(visible, caller, run_id)
+
+    def read(conn: Connection, number: int) -> tuple[State, list[Event]]:
+        return visible(conn, caller, run_id).state, events.after(conn, run_id, number)
+
+    async def pages(number: int) -> AsyncIterator[list[Event]]:
+        while True:
+            state, page = await context.database.read(read, number)
+            yield page
+            number = page[-1].number if page else number
+            if len(page) < events.PAGE:
+                if state.final or not follow:
+                    return
+                await asyncio.sleep(_FOLLOW_PAUSE)
+
+    return pages(after)
+
+
+def list_wrappers(context: Context, caller: Caller) -> list[WrapperInfo]:
+    return [_wrapper_info(*pair) for pair in context.policy.wrappers_for(caller).items()]
+
+
+def _sees_all(caller: Caller) -> bool:
+    # Whoever may cancel any run has to be able to find it.
+    return bool(caller.rights & {Right.VIEW_ALL, Right.CANCEL_ANY})
+
+
+def _wrapper_info(name: str, wrapper: Wrapper) -> WrapperInfo:
+    return WrapperInfo(
+        name=name,
+        description=wrapper.description,
+        environments=wrapper.environments,
+        params={key: _param_info(param) for key, param in wrapper.params.items()},
+        nodes=wrapper.nodes.match,
+        max_nodes=wrapper.nodes.max,
+        timeout_seconds=wrapper.timeout,
+    )
+
+
+def _param_info(param: Param) -> ParamInfo:
+    return ParamInfo(
+        type=param.type,
+        description=param.description,
+        required=param.required,
+        sensitive=param.sensitive,
+        default=MASK if param.sensitive and param.has_default else param.default,
+    )

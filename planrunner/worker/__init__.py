@@ -1,0 +1,1 @@
+"""Claiming runs, supervising Bolt, the gateway, and publishing code."""

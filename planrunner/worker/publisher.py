@@ -1,0 +1,215 @@
+"""Watching the live environments, publishing them as revisions, and removing unused revisions."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import structlog
+from sqlalchemy import Connection
+
+from planrunner.code import live
+from planrunner.code.capture import Capturer, Survey
+from planrunner.code.copier import Copier
+from planrunner.code.revisions import ChangedError, Revisions
+from planrunner.config import CodeConfig
+from planrunner.errors import CodeError
+from planrunner.store import environments, queue
+from planrunner.store.database import Database
+from planrunner.store.environments import Announcement, Published
+from planrunner.worker.publish_rule import decide
+
+log = structlog.get_logger()
+
+PAUSE = 0.2
+_HOOK_PATIENCE = 300.0  # Code Manager's own limit on a sync
+_RETRY_PAUSE = 30.0
+_REST_FACTOR = 4  # after looking at a large tree, rest this many times as long as that took
+
+
+@dataclass
+class _Watch:
+    """What is remembered of one environment between looks."""
+
+    next_look: float = 0
+    heard: Sequence[Announcement] = ()
+    fingerprint: str | None = None
+    same_since: float = 0
+    retry_at: float = 0
+    """Set when copying the tree with this fingerprint has failed."""
+    failure: str | None = None
+    marked: bool = False
+    """Whether submits have been told that a publish is under way."""
+
+
+class Publisher:
+    def __init__(
+        self, config: CodeConfig, database: Database, revisions: Revisions, copier: Copier
+    ) -> None:
+        self._config = config
+        self._database = database
+        self._revisions = revisions
+        self._copier = copier
+        self._watches: dict[str, _Watch] = defaultdict(_Watch)
+        self._swept_for: set[str] | None = None
+
+    def stand_down(self) -> None:
+        """Forget what was seen: another worker publishes now."""
+        self._watches.clear()
+        self._swept_for = None
+
+    async def step(self) -> None:
+        # In this order, a folder that an announcement speaks of is already in the listing.
+        known, heard = await self._database.read(_state)
+        names = await asyncio.to_thread(live.list_environments, self._config.environments_dir)
+        if await self._reconcile(names, known, heard):
+            return
+        if self._swept_for is None:
+            await self._sweep(names)  # before anything can link to a file that a crash left behind
+        for name in names:
+            await self._watch(known[name], [word for word in heard if word.environment == name])
+        await self._sweep(names)
+
+    async def _reconcile(
+        self, names: list[str], known: dict[str, Published], heard: list[Announcement]
+    ) -> bool:
+        """Bring the database in line with the listing, and tell whether that changed anything."""
+        unwatched = [name for name in names if name not in known or name not in self._watches]
+        gone = known.keys() - names
+        for_all = [word for word in heard if word.environment is None]
+        void = [word for word in heard if _is_void(word, names)]
+
+        def write(conn: Connection) -> None:
+            environments.remove(conn, gone)
+            for name in unwatched:  # it may have been deployed while nobody was watching
+                environments.mark_publishing(conn, name)
+            for name in names if for_all else ():
+                environments.announce(conn, name, force=any(word.force for word in for_all))
+            environments.dismiss(conn, [*for_all, *void])
+
+        if not (unwatched or gone or for_all or void):
+            return False
+        await self._database.write(write)
+        self._watches.update({name: _Watch() for name in unwatched})
+        for name in gone:
+            self._watches.pop(name, None)
+            log.info("environment_removed", environment=name)
+        for word in void:
+            log.warning("announcement_dropped", environment=word.environment, commit=word.signature)
+        return True
+
+    async def _watch(self, known: Published, heard: Sequence[Announcement]) -> None:
+        watch, began = self._watches[known.name], time.monotonic()
+        if began < watch.next_look and heard == watch.heard:
+            return
+        watch.heard = heard
+        try:
+            settled = await self._look(known, watch)
+        except ChangedError:
+            await self._mark_publishing(known.name)
+            settled = False
+        except CodeError as error:  # the last good revision stays in use
+            await self._settle(known, str(error), heard)
+            settled = True
+        rest = min(_REST_FACTOR * (time.monotonic() - began), 5.0)
+        watch.next_look = time.monotonic() + (
+            max(self._config.poll_interval, rest) if settled else 0
+        )
+
+    async def _look(self, known: Published, watch: _Watch) -> bool:
+        """Publish the environment if it is time to. False means look again soon."""
+        folder = self._config.environments_dir / known.name
+        marker = await asyncio.to_thread(live.read_marker, folder)
+        first = marker is None and await asyncio.to_thread(live.awaits_first_marker, folder)
+        intact = known.revision is not None and self._revisions.exists(known.revision)
+        decision = decide(marker, known.marker if intact else None, watch.heard, first_deploy=first)
+        if not decision.publish:
+            await self._settle(known, decision.held or watch.failure, decision.answered)
+            return True
+        try:
+            revision = await self._revision(known if intact else None, known.name, marker, watch)
+        except CodeError as error:
+            watch.failure = None if isinstance(error, ChangedError) else str(error)
+            raise
+        if revision is None:
+            return watch.retry_at > time.monotonic()
+        watch.failure = None
+        now = {
+            "revision": revision,
+            "fingerprint": watch.fingerprint,
+            "marker": marker and marker.digest,
+            "commit": marker and marker.signature,
+        }
+        if (published := known.model_copy(update=now)) != known:
+            await self._database.write(environments.set_revision, published)
+        await self._settle(known, None, decision.answered)
+        return True
+
+    async def _revision(
+        self, current: Published | None, name: str, marker: live.Marker | None, watch: _Watch
+    ) -> str | None:
+        """Return the revision that holds the live tree, or None if it cannot be made yet."""
+        survey = await self._copier.call(Capturer.survey, name)
+        if survey.fingerprint != watch.fingerprint:
+            watch.fingerprint, watch.same_since = survey.fingerprint, time.monotonic()
+            watch.retry_at = 0
+        if current and survey.fingerprint == current.fingerprint:
+            return current.revision
+        if watch.retry_at > time.monotonic() and not watch.heard:
+            return None
+        await self._mark_publishing(name)
+        if not self._quiet(survey, watch):
+            return None
+        try:
+            captured = await self._copier.call(Capturer.capture, name, survey.fingerprint, marker)
+        except CodeError as error:
+            self._swept_for = None
+            if not isinstance(error, ChangedError):
+                watch.retry_at = time.monotonic() + _RETRY_PAUSE
+            raise
+        log.info("code_published", environment=name, **captured._asdict())
+        return captured.revision
+
+    def _quiet(self, survey: Survey, watch: _Watch) -> bool:
+        # Our own clock counts too, for a file server whose clock runs ahead.
+        still_for = max(survey.still_for, time.monotonic() - watch.same_since)
+        return still_for >= self._config.quiet_period
+
+    async def _mark_publishing(self, name: str) -> None:
+        if not self._watches[name].marked:
+            await self._database.write(environments.mark_publishing, name)
+            self._watches[name].marked = True
+
+    async def _settle(
+        self, known: Published, error: str | None, answered: Sequence[Announcement]
+    ) -> None:
+        watch = self._watches[known.name]
+        if error and error != known.error:
+            log.warning("code_not_published", environment=known.name, error=error)
+        if watch.marked or answered or known.publishing_since or error != known.error:
+            await self._database.write(environments.settle, known.name, error, answered)
+            watch.marked = False
+
+    async def _sweep(self, names: list[str]) -> None:
+        known_at = time.time()
+        in_use = await self._database.read(_in_use)
+        if in_use != self._swept_for:
+            for revision in await self._copier.call(Capturer.sweep, in_use, known_at, names):
+                log.info("revision_removed", revision=revision)
+            self._swept_for = in_use
+
+
+def _is_void(word: Announcement, names: Sequence[str]) -> bool:
+    if word.signature is not None:  # its folder, like its marker, may not have been synced yet
+        return time.time() - word.created_at > _HOOK_PATIENCE
+    return word.environment is not None and word.environment not in names
+
+
+def _state(conn: Connection) -> tuple[dict[str, Published], list[Announcement]]:
+    return environments.known(conn), environments.announced(conn)
+
+
+def _in_use(conn: Connection) -> set[str]:
+    current = {known.revision for known in environments.known(conn).values() if known.revision}
+    return current | queue.pinned_revisions(conn)

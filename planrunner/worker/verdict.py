@@ -1,0 +1,46 @@
+"""How a run ended, judged from Bolt's exit and from what the gateway saw."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from planrunner.bolt.launcher import Exit
+from planrunner.bolt.result import NoResultError, failed_targets, last_words, read_value
+from planrunner.duration import format_duration
+from planrunner.model import Outcome, RunError, State, Verdict
+from planrunner.policy.masking import Masker
+
+
+def judge(ended: Exit, seen: Mapping[str, Outcome], masker: Masker) -> Verdict:
+    """Bolt's exit 0 means only that the plan returned, so the nodes decide whether it succeeded."""
+    try:
+        value = read_value(ended)
+    except NoResultError as error:
+        return failure("no-result", str(error), output=masker.text(last_words(ended)))
+    reported = set(failed_targets(value))
+    # A later step, such as a clean-up, must not hide a failure that the plan itself reports.
+    nodes = {node: Outcome.FAILED for node in reported if seen.get(node) is Outcome.OK}
+    if ended.code != 0:
+        return Verdict(state=State.FAILED, error=_bolts_error(value, masker), nodes=nodes)
+    flawed = reported or set(seen.values()) - {Outcome.OK, Outcome.UNTOUCHED}
+    state = State.PARTIAL if flawed else State.SUCCEEDED
+    return Verdict(state=state, result=masker.value(value), nodes=nodes)
+
+
+def failure(kind: str, message: str, **details: Any) -> Verdict:
+    error = RunError(kind=f"planrunner/{kind}", msg=message, details=details)
+    return Verdict(state=State.FAILED, error=error)
+
+
+def timed_out(timeout: float) -> Verdict:
+    message = f"the run passed its timeout of {format_duration(timeout)}"
+    return Verdict(state=State.TIMED_OUT, error=RunError(kind="planrunner/timed-out", msg=message))
+
+
+def _bolts_error(value: Any, masker: Masker) -> RunError:
+    stated = value if isinstance(value, dict) else {"details": {"value": value}}
+    details = stated.get("details") or {}
+    return RunError(
+        kind=masker.text(str(stated.get("kind", "planrunner/bolt-failed"))),
+        msg=masker.text(str(stated.get("msg", "Bolt failed"))),
+        details=masker.value(details if isinstance(details, dict) else {"value": details}),
+    )
