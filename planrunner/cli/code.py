@@ -1,0 +1,76 @@
+"""The commands about environments and their revisions."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+import click
+
+from planrunner import wire
+from planrunner.cli import show
+from planrunner.cli.connection import client_command
+from planrunner.cli.exits import Exit
+from planrunner.client import Client
+
+commands = click.Group()
+
+_WAIT_LIMIT = 300
+
+
+@commands.group()
+def code() -> None:
+    """Announce deploys, and see what is published."""
+
+
+@code.command()
+@click.argument("environments", nargs=-1, metavar="[ENVIRONMENT]...")
+@click.option("--wait", is_flag=True, help="Wait for the revisions, and exit with 1 if one fails.")
+@click.option("--force", is_flag=True, help="Publish even if r10k marked the deploy as failed.")
+@client_command
+async def publish(
+    client: Client, as_json: bool, environments: Sequence[str], wait: bool, force: bool
+) -> int:
+    """Announce that a deploy has ended, in these environments or in all.
+
+    It returns at once, so as r10k's postrun it never holds up a deploy.
+    """
+    names = " ".join(environments).split()  # r10k passes $modifiedenvs as one argument
+    if environments and not names:
+        click.echo("No environment is named, so there is nothing to publish.", err=True)
+        return 0
+    answer = await client.publish(wire.PublishRequest(environments=names, force=force))
+    if not wait:
+        show.as_json(answer) if as_json else click.echo(f"Announced: {', '.join(names) or 'all'}")
+        return 0
+    listing = await _settled(client, names)
+    show.as_json(listing) if as_json else show.environments(listing.items)
+    missing = set(names) - {item.name for item in listing.items}
+    for name in sorted(missing):
+        click.echo(f"There is no environment {name}.", err=True)
+    if _busy(listing):
+        click.echo(f"Still not published after {_WAIT_LIMIT} s; is a worker running?", err=True)
+        return Exit.UNAVAILABLE
+    return Exit.FAILED if missing or any(item.error for item in listing.items) else 0
+
+
+@code.command()
+@client_command
+async def status(client: Client, as_json: bool) -> None:
+    """List the environments, with the revision that a new run in each would get."""
+    listing = await client.environments()
+    show.as_json(listing) if as_json else show.environments(listing.items)
+
+
+async def _settled(client: Client, names: Sequence[str]) -> wire.EnvironmentList:
+    deadline = time.monotonic() + _WAIT_LIMIT
+    while True:
+        listing = await client.environments()
+        items = [item for item in listing.items if item.name in names or not names]
+        listing = listing.model_copy(update={"items": items})
+        if not _busy(listing) or time.monotonic() > deadline:
+            return listing
+        await asyncio.sleep(0.2)
+
+
+def _busy(listing: wire.EnvironmentList) -> bool:
+    return listing.announced or any(item.publishing_since for item in listing.items)

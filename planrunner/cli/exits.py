@@ -1,0 +1,19 @@
+"""The command's exit codes."""
+
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    """Each final state of a run has the code of the same name."""
+
+    SUCCEEDED = 0
+    FAILED = 1
+    REFUSED = 2  # click's own code for a usage error
+    PARTIAL = 3
+    TIMED_OUT = 4
+    CANCELLED = 5
+    LOST = 6
+    REJECTED = 7
+    EXPIRED = 8
+    UNAVAILABLE = 9
+    INTERRUPTED = 130

@@ -1,0 +1,154 @@
+"""Runs, wrappers and environments as text. What plans and nodes say is never read as markup."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+from pydantic import BaseModel
+
+from planrunner.duration import format_duration
+from planrunner.errors import some_of
+from planrunner.model import Environment, Outcome, Run, RunSummary
+from planrunner.printable import printable
+from planrunner.wire import WrapperInfo
+
+_COLOURS = {
+    **dict.fromkeys(["succeeded", "ok"], "green"),
+    **dict.fromkeys(["failed", "timed_out", "lost", "unknown", "rejected", "expired"], "red"),
+    **dict.fromkeys(["partial", "cancelled", "skipped"], "yellow"),
+}
+_MOST_NODES = 20
+
+
+def as_json(body: BaseModel) -> None:
+    click.echo(json.dumps(body.model_dump(mode="json"), indent=2))
+
+
+def coloured(word: str) -> str:
+    return click.style(word, fg=_COLOURS.get(word))
+
+
+def node_counts(counts: Mapping[Outcome, int]) -> str:
+    return ", ".join(f"{counts[outcome]} {outcome}" for outcome in Outcome if counts.get(outcome))
+
+
+def ending(run: Run) -> None:
+    """Print how a run stands: its state, its nodes, and its error or result."""
+    took = f" after {_duration(run)}" if run.started_at and run.finished_at else ""
+    counts = f": {node_counts(Counter(run.nodes.values()))}" if run.nodes else ""
+    click.echo(f"Run {run.id} {coloured(run.state)}{took}{counts}")
+    for outcome in Outcome:
+        if nodes := [node for node, found in run.nodes.items() if found is outcome]:
+            click.echo(f"  {coloured(outcome)}: {some_of(nodes, _MOST_NODES)}")
+    if run.error:
+        _say(f"Error: {run.error.msg} ({run.error.kind})")
+        _error_details(run.error.details)
+    if run.result is not None:
+        _say(f"Result: {json.dumps(run.result, indent=2, ensure_ascii=False)}")
+
+
+def run_in_full(run: Run) -> None:
+    facts = {
+        "Wrapper": run.wrapper,
+        "Requester": run.requester,
+        "Reason": run.reason,
+        "Code": f"{run.environment}, revision {run.revision}",
+        "Parameters": json.dumps(run.params, ensure_ascii=False),
+        "Submitted": _when(run.created_at),
+        "Started": run.started_at and _when(run.started_at),
+        "Cancel by": run.cancelled_by,
+    }
+    _table([[f"{name}:", value] for name, value in facts.items() if value])
+    for job in run.jobs:
+        in_pe = f" (PE job {job.pe_job})" if job.pe_job else ""
+        counts = node_counts(Counter(job.nodes.values()))
+        _say(f"Job {job.number}{in_pe}: {job.task} {job.state}: {counts}")
+    ending(run)
+
+
+def runs(items: Iterable[RunSummary]) -> None:
+    rows = [
+        [
+            *(run.id, run.state, run.wrapper, run.requester, run.environment),
+            *(_when(run.created_at), _duration(run), node_counts(run.node_counts)),
+        ]
+        for run in items
+    ]
+    heading = ["RUN", "STATE", "WRAPPER", "REQUESTER", "ENVIRONMENT", "SUBMITTED", "TOOK", "NODES"]
+    _table([heading, *rows] if rows else [["No runs."]])
+
+
+def wrappers(items: Sequence[WrapperInfo]) -> None:
+    if not items:
+        click.echo("Your roles allow no wrapper.")
+    for wrapper in items:
+        _say(f"{wrapper.name}: {wrapper.description}" if wrapper.description else wrapper.name)
+        rows = []
+        for name, param in wrapper.params.items():
+            need = "optional" if param.default is None else f"default {json.dumps(param.default)}"
+            need = "required" if param.required else need
+            rows.append([f"  {name}", param.type, need, param.description or ""])
+        _table(rows)
+        most = f", {wrapper.max_nodes} at most" if wrapper.max_nodes else ""
+        _say(
+            f"  (nodes: {', '.join(wrapper.nodes) or 'none'}{most};"
+            f" environments: {', '.join(wrapper.environments)};"
+            f" timeout: {format_duration(wrapper.timeout_seconds)})"
+        )
+
+
+def environments(items: Iterable[Environment]) -> None:
+    rows = [
+        [
+            *(item.name, item.revision or "-", (item.commit or "-")[:12]),
+            _when(item.published_at) if item.published_at else "-",
+            "publishing" if item.publishing_since else item.error or "",
+        ]
+        for item in items
+    ]
+    heading = ["ENVIRONMENT", "REVISION", "COMMIT", "PUBLISHED", "NOTE"]
+    _table([heading, *rows] if rows else [["No environments."]])
+
+
+def _error_details(details: Mapping[str, Any]) -> None:
+    if output := details.get("output"):
+        _say(str(output))
+    results = details.get("result_set")
+    errors = [
+        f"  {result.get('target')}: {error.get('msg')}"
+        for result in (results if isinstance(results, list) else [])
+        if isinstance(error := _member(_member(result, "value"), "_error"), dict)
+    ]
+    for line in errors[:_MOST_NODES]:
+        _say(line)
+    if len(errors) > _MOST_NODES:
+        click.echo(f"  and {len(errors) - _MOST_NODES} more; --format json shows them all")
+
+
+def _member(value: Any, key: str) -> Any:
+    return value.get(key) if isinstance(value, dict) else None
+
+
+def _table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def _when(moment: datetime) -> str:
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
+def _duration(run: RunSummary) -> str:
+    if run.started_at is None:
+        return "-"
+    ended = run.finished_at or datetime.now(UTC)
+    return format_duration(max(0, (ended - run.started_at).total_seconds()))

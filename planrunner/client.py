@@ -1,0 +1,195 @@
+"""A client for the HTTP API. The command line reaches a running service only through this."""
+
+import asyncio
+import json
+import ssl
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from types import TracebackType
+from typing import Any, Self, TypeVar, get_args
+from urllib.parse import quote
+
+import aiohttp
+import tenacity
+from pydantic import BaseModel, ValidationError
+
+from planrunner import wire
+from planrunner.errors import PlanrunnerError
+from planrunner.model import Event, Run, State
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=60)
+_SUBMIT_PATIENCE = 30.0
+_FOLLOW_PATIENCE = 600.0
+_EVENT_KINDS = get_args(Event.model_fields["kind"].annotation)
+
+
+class ServiceError(PlanrunnerError):
+    """The service answered with an error."""
+
+    def __init__(self, problem: wire.Problem) -> None:
+        super().__init__(problem.detail)
+        self.problem = problem
+
+
+class UnreachableError(PlanrunnerError):
+    """No usable answer came. The service may or may not have acted."""
+
+
+class NotConnectedError(UnreachableError):
+    """The request was never sent."""
+
+
+class Client:
+    """Use it with `async with`. Its methods raise ServiceError or UnreachableError."""
+
+    def __init__(self, url: str, token: str, tls: ssl.SSLContext | None = None) -> None:
+        self._url = url.rstrip("/")
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=tls or True, limit=0),
+            headers={"Authorization": f"Bearer {token}"},
+            timeout=_TIMEOUT,
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        await self._session.close()
+
+    async def submit(self, request: wire.RunRequest, key: str | None = None) -> Run:
+        """Queue a run. A lost answer is asked for again under the same idempotency key."""
+        key = key or str(uuid.uuid4())
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(UnreachableError),
+            wait=tenacity.wait_exponential(multiplier=0.25, max=3),
+            stop=_give_up_submit,
+            reraise=True,
+        )
+        options = {"json": request.model_dump(), "headers": {"Idempotency-Key": key}}
+        try:
+            return await retrying(self._call, Run, "POST", "runs", **options)
+        except UnreachableError as error:
+            if retrying.statistics["attempt_number"] == 1 and isinstance(error, NotConnectedError):
+                raise
+            advice = f"the run may have been accepted, so repeat it only with idempotency key {key}"
+            raise UnreachableError(f"{error}; {advice}") from error
+
+    async def get(self, run_id: str) -> Run:
+        return await self._call(Run, "GET", _run_path(run_id))
+
+    async def runs(self, query: wire.RunQuery) -> wire.RunPage:
+        params = query.model_dump(mode="json", exclude_none=True)
+        return await self._call(wire.RunPage, "GET", "runs", params=params)
+
+    async def cancel(self, run_id: str) -> Run:
+        return await self._call(Run, "POST", f"{_run_path(run_id)}/cancel")
+
+    async def log(self, run_id: str) -> str:
+        async with self._request("GET", f"{_run_path(run_id)}/log") as response:
+            return await response.text()
+
+    async def wrappers(self) -> wire.WrapperList:
+        return await self._call(wire.WrapperList, "GET", "wrappers")
+
+    async def environments(self) -> wire.EnvironmentList:
+        return await self._call(wire.EnvironmentList, "GET", "environments")
+
+    async def publish(self, request: wire.PublishRequest) -> wire.Status:
+        return await self._call(wire.Status, "POST", "code/publish", json=request.model_dump())
+
+    async def follow(
+        self, run_id: str, on_event: Callable[[Event], None] | None = None, *, patient: bool = False
+    ) -> Run:
+        """Pass on each of a run's events once, through restarts of the API, and return its end.
+
+        A service that does not answer at the first try is an error, unless `patient` is set.
+        """
+        last, ended = 0, False
+        answered_at = time.monotonic() if patient else None
+        while True:
+            try:
+                if ended:
+                    return await self.get(run_id)
+                async with self._events(run_id, last) as response:
+                    answered_at = time.monotonic()
+                    async for event in _read_events(response):
+                        last, answered_at = event.number, time.monotonic()
+                        ended |= event.kind == "state" and State(event.data["state"]).final
+                        if on_event:
+                            on_event(event)
+            except (UnreachableError, ServiceError) as error:
+                refused = isinstance(error, ServiceError) and error.problem.status < 500
+                if refused or not answered_at or time.monotonic() - answered_at > _FOLLOW_PATIENCE:
+                    raise
+                await asyncio.sleep(1)
+
+    def _events(
+        self, run_id: str, after: int
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        headers = {"Last-Event-ID": str(after)}
+        return self._request("GET", f"{_run_path(run_id)}/events", headers=headers)
+
+    async def _call(self, model: type[Model], method: str, path: str, **options: Any) -> Model:
+        async with self._request(method, path, **options) as response:
+            return self._parse(model, response.status, await response.read())
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, path: str, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"{self._url}/api/v1/{path}"
+        try:
+            async with self._session.request(
+                method, url, allow_redirects=False, **options
+            ) as response:
+                if response.status >= 300:
+                    body = await response.read()
+                    raise ServiceError(self._parse(wire.Problem, response.status, body))
+                yield response
+        except aiohttp.ClientConnectorError as error:
+            raise NotConnectedError(f"cannot reach planrunner at {self._url}: {error}") from error
+        except (aiohttp.ClientError, TimeoutError) as error:
+            message = f"no answer from planrunner at {self._url}: {type(error).__name__}"
+            raise UnreachableError(message) from error
+
+    def _parse(self, model: type[Model], status: int, body: bytes) -> Model:
+        try:
+            return model.model_validate_json(body)
+        except ValidationError as error:
+            message = f"{self._url} answered {status}, but not as planrunner does"
+            raise UnreachableError(message) from error
+
+
+def _give_up_submit(attempt: tenacity.RetryCallState) -> bool:
+    """A service that is not there at the first try is reported at once: nothing is in doubt."""
+    error = attempt.outcome and attempt.outcome.exception()
+    never_connected = attempt.attempt_number == 1 and isinstance(error, NotConnectedError)
+    return never_connected or (attempt.seconds_since_start or 0) >= _SUBMIT_PATIENCE
+
+
+def _run_path(run_id: str) -> str:
+    return f"runs/{quote(run_id.strip(), safe='')}"
+
+
+async def _read_events(response: aiohttp.ClientResponse) -> AsyncIterator[Event]:
+    pending = b""
+    async for chunk in response.content.iter_any():
+        *blocks, pending = (pending + chunk).replace(b"\r", b"").split(b"\n\n")
+        for block in blocks:
+            fields: Mapping[str, str] = dict(
+                line.partition(": ")[::2] for line in block.decode().split("\n")
+            )
+            if fields.get("event") in _EVENT_KINDS:  # not a ping, nor a later release's kind
+                yield Event.model_validate(
+                    {
+                        "number": fields["id"],
+                        "kind": fields["event"],
+                        "data": json.loads(fields["data"]),
+                    }
+                )

@@ -1,0 +1,100 @@
+"""Each route's handler: read the request, call one use case, write the answer."""
+
+import json
+from contextlib import suppress
+
+from aiohttp import web
+from aiohttp_sse import sse_response
+from pydantic import BaseModel
+
+from planrunner import wire
+from planrunner.errors import UnavailableError
+from planrunner.policy.roles import Caller
+from planrunner.runs import deploys, health, view
+from planrunner.runs.cancel import cancel
+from planrunner.runs.context import Context
+from planrunner.runs.submit import submit
+from planrunner.web import reading
+
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+async def submit_run(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    body = await reading.read_body(request, wire.RunRequest)
+    run = await submit(context, caller, body, reading.idempotency_key(request))
+    response = _json(run, 202)
+    response.headers["Location"] = f"/api/v1/runs/{run.id}"
+    return response
+
+
+async def list_runs(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    return _json(await view.list_runs(context, caller, reading.read_query(request, wire.RunQuery)))
+
+
+async def get_run(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    return _json(await view.get_run(context, caller, reading.run_id(request)))
+
+
+async def cancel_run(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    return _json(await cancel(context, caller, reading.run_id(request)), 202)
+
+
+async def get_log(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    pages = await view.open_events(context, caller, reading.run_id(request), follow=False)
+    chunks = [event.data["text"] async for page in pages for event in page if event.kind == "log"]
+    return web.Response(text="".join(chunks))
+
+
+async def follow_run(request: web.Request, context: Context, caller: Caller) -> web.StreamResponse:
+    after = reading.last_event_id(request)
+    pages = await view.open_events(
+        context, caller, reading.run_id(request), after=after, follow=True
+    )
+    async with sse_response(request) as stream:
+        # The status line has gone out, so a fault can only end the stream. Followers resume.
+        with suppress(ConnectionError, UnavailableError):
+            async for page in pages:
+                if request.transport is None:
+                    break
+                for event in page:
+                    await stream.send(
+                        json.dumps(event.data), id=str(event.number), event=event.kind
+                    )
+    return stream
+
+
+async def list_wrappers(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    return _json(wire.WrapperList(items=view.list_wrappers(context, caller)))
+
+
+async def list_environments(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    return _json(await deploys.list_environments(context, caller))
+
+
+async def publish_code(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    await deploys.announce(context, caller, await reading.read_body(request, wire.PublishRequest))
+    return _json(wire.Status(status="announced"), 202)
+
+
+async def code_manager_hook(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    hook = await reading.read_body(request, wire.CodeManagerHook)
+    complete = await deploys.hear_code_manager(context, caller, hook)
+    return _json(wire.Status(status="announced" if complete else "ignored"), 202)
+
+
+async def metrics(context: Context) -> web.Response:
+    body = await health.render_metrics(context)
+    return web.Response(body=body, headers={"Content-Type": _PROMETHEUS_TEXT})
+
+
+async def healthz(context: Context) -> web.Response:
+    return _json(wire.Status(status="alive"))
+
+
+async def readyz(context: Context) -> web.Response:
+    await health.require_ready(context)
+    return _json(wire.Status(status="ready"))
+
+
+def _json(body: BaseModel, status: int = 200) -> web.Response:
+    return web.json_response(text=body.model_dump_json() + "\n", status=status)

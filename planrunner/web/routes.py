@@ -1,0 +1,116 @@
+"""Every route, with who may call it. The server and the OpenAPI document both read this table."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from pydantic import BaseModel
+
+from planrunner import wire
+from planrunner.model import Run
+from planrunner.policy.roles import Caller
+from planrunner.runs.context import Context
+from planrunner.web import handlers
+
+
+@dataclass(frozen=True)
+class Route:
+    """A route that needs a token. Its use case then checks the caller's roles."""
+
+    method: str
+    path: str
+    handler: Callable[[web.Request, Context, Caller], Awaitable[web.StreamResponse]]
+    summary: str
+    returns: type[BaseModel] | str
+    """A model, or else a media type."""
+    body: type[BaseModel] | None = None
+    query: type[BaseModel] | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    token_in_query: bool = False
+
+
+@dataclass(frozen=True)
+class OpenRoute:
+    """A GET that needs no token."""
+
+    path: str
+    handler: Callable[[Context], Awaitable[web.Response]]
+    summary: str
+    returns: type[BaseModel] | str
+
+
+_RUNS = "/api/v1/runs"
+
+ROUTES = (
+    Route(
+        "POST",
+        _RUNS,
+        handlers.submit_run,
+        "Queue a run of a wrapper that the caller's roles allow.",
+        Run,
+        body=wire.RunRequest,
+        headers={"Idempotency-Key": "Repeats with this key and body get the same run."},
+    ),
+    Route(
+        "GET",
+        _RUNS,
+        handlers.list_runs,
+        "List the caller's runs, or with view_all everyone's.",
+        wire.RunPage,
+        query=wire.RunQuery,
+    ),
+    Route("GET", _RUNS + "/{id}", handlers.get_run, "Get a run.", Run),
+    Route("GET", _RUNS + "/{id}/log", handlers.get_log, "Get a run's log so far.", "text/plain"),
+    Route(
+        "GET",
+        _RUNS + "/{id}/events",
+        handlers.follow_run,
+        "Follow a run's state, log and nodes until it ends.",
+        "text/event-stream",
+        headers={"Last-Event-ID": "Resume after this event."},
+    ),
+    Route(
+        "POST",
+        _RUNS + "/{id}/cancel",
+        handlers.cancel_run,
+        "Cancel one of the caller's runs, or with cancel_any anyone's.",
+        Run,
+    ),
+    Route(
+        "GET",
+        "/api/v1/wrappers",
+        handlers.list_wrappers,
+        "List the wrappers that the caller may run.",
+        wire.WrapperList,
+    ),
+    Route(
+        "GET",
+        "/api/v1/environments",
+        handlers.list_environments,
+        "List the environments, with their revisions.",
+        wire.EnvironmentList,
+    ),
+    Route(
+        "POST",
+        "/api/v1/code/publish",
+        handlers.publish_code,
+        "Announce a deploy. Needs publish_code.",
+        wire.Status,
+        body=wire.PublishRequest,
+    ),
+    Route(
+        "POST",
+        "/api/v1/hooks/code-manager",
+        handlers.code_manager_hook,
+        "Take Code Manager's post-environment hook. Needs publish_code.",
+        wire.Status,
+        body=wire.CodeManagerHook,
+        token_in_query=True,  # Code Manager cannot send a header
+    ),
+)
+
+OPEN_ROUTES = (
+    OpenRoute("/metrics", handlers.metrics, "The whole service's metrics.", "text/plain"),
+    OpenRoute("/healthz", handlers.healthz, "Whether this process answers.", wire.Status),
+    OpenRoute("/readyz", handlers.readyz, "Whether runs can be accepted.", wire.Status),
+)

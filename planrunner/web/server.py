@@ -1,0 +1,66 @@
+"""The API's aiohttp application, and its listening socket."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from yarl import URL
+
+from planrunner.config import Address
+from planrunner.runs.context import Context
+from planrunner.runs.identity import authenticate
+from planrunner.web import openapi, reading
+from planrunner.web.problems import as_problems
+from planrunner.web.routes import OPEN_ROUTES, ROUTES, OpenRoute, Route
+
+
+@asynccontextmanager
+async def listening(context: Context, address: Address) -> AsyncIterator[str]:
+    """Serve the API while the block lasts, and give its URL. Raises OSError if it cannot bind."""
+    # No access log: it would hold the token in a hook's query.
+    runner = web.AppRunner(_application(context), access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, address.host, address.port, backlog=1024).start()
+        yield str(URL.build(scheme="http", host=address.host, port=runner.addresses[0][1]))
+    finally:
+        await runner.cleanup()
+
+
+def _application(context: Context) -> web.Application:
+    app = web.Application(middlewares=[as_problems])
+    for route in ROUTES:
+        app.router.add_route(route.method, route.path, _guarded(route, context))
+    for open_route in OPEN_ROUTES:
+        app.router.add_get(open_route.path, _open(open_route, context))
+    document = json.dumps(openapi.document())
+
+    async def describe(request: web.Request) -> web.Response:
+        return web.json_response(text=document)
+
+    app.router.add_get("/openapi.json", describe)
+    app.on_response_prepare.append(_keep_text_as_text)
+    return app
+
+
+def _guarded(route: Route, context: Context) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        in_query = request.query.get("token") if route.token_in_query else None
+        caller = await authenticate(context, in_query or reading.bearer_token(request))
+        return await route.handler(request, context, caller)
+
+    return handle
+
+
+def _open(route: OpenRoute, context: Context) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        return await route.handler(context)
+
+    return handle
+
+
+async def _keep_text_as_text(request: web.Request, response: web.StreamResponse) -> None:
+    """A log holds what plans and nodes say, and no browser may take that for a page."""
+    response.headers["X-Content-Type-Options"] = "nosniff"
