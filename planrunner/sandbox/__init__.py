@@ -1,0 +1,1 @@
+"""The PE simulator and the Bolt stand-in. Only `planrunner demo` and the tests use them."""

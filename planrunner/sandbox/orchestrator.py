@@ -1,0 +1,128 @@
+"""The PE simulator's orchestrator. Each call takes the request's fields and returns the reply."""
+
+import asyncio
+import itertools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from planrunner.sandbox.fleet import Fleet
+from planrunner.sandbox.jobs import Job, NodeRun, timestamp
+from planrunner.sandbox.replies import ApiError, required
+
+
+class Call(NamedTuple):
+    login: str
+    root: str
+    """The URL that ids start with."""
+    body: Any
+    job: str
+    query: Mapping[str, str]
+
+
+class Orchestrator:
+    def __init__(self, fleet: Fleet, task_concurrency: int, environments: Path | None) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.plan_jobs: dict[str, dict[str, Any]] = {}
+        self._fleet = fleet
+        self._environments = environments
+        self._slots = asyncio.Semaphore(task_concurrency)
+        self._names = map(str, itertools.count(1))
+
+    def restart(self) -> None:
+        """End the open plan jobs, as a restart of PE's orchestrator does."""
+        for plan_job in self.plan_jobs.values():
+            if plan_job["state"] == "running":
+                plan_job["state"] = "failure"
+
+    def plan_start(self, call: Call) -> Any:
+        options = {
+            "plan_name": required(call.body, "plan_name", str),
+            "parameters": call.body.get("params", {}),
+            "sensitive": call.body.get("sensitive", []),
+        }
+        name = next(self._names)
+        self.plan_jobs[name] = {
+            "id": f"{call.root}/plan_jobs/{name}",
+            "name": name,
+            "state": "running",
+            "options": options,
+            "owner": {"id": call.login, "login": call.login},
+            "result": None,
+        }
+        return {"name": name}
+
+    def plan_task(self, call: Call) -> Any:
+        self._open_plan_job(call)
+        return self.task(call)
+
+    def plan_finish(self, call: Call) -> Any:
+        plan_job = self._open_plan_job(call)
+        plan_job.update(state=required(call.body, "status", str), result=call.body.get("result"))
+        return {"name": plan_job["name"]}
+
+    def task(self, call: Call) -> Any:
+        required(call.body, "task", str)
+        required(call.body, "params", dict)
+        names = required(required(call.body, "scope", dict), "nodes", list)
+        if not names:
+            raise ApiError(400, "orchestrator/empty-target", "The job has no nodes.")
+        environment = call.body.get("environment", "production")
+        if self._environments and not (self._environments / str(environment)).is_dir():
+            message = f"Unknown environment {environment}"
+            raise ApiError(404, "orchestrator/unknown-environment", message)
+        name, nodes = next(self._names), [NodeRun(node) for node in dict.fromkeys(map(str, names))]
+        job = self.jobs[name] = Job(name, f"{call.root}/jobs/{name}", call.login, call.body, nodes)
+        job.start(self._fleet, self._slots)
+        return {"job": {"id": job.url, "name": name}}
+
+    def stop(self, call: Call) -> Any:
+        job = self._job(required(call.body, "job", str))
+        job.stop(force=call.body.get("force") is True)
+        return {"job": {"id": job.url, "name": job.name, "nodes": job.node_states()}}
+
+    def inventory(self, call: Call) -> Any:
+        seen = {"connected": True, "broker": "pcp://simulator/server", "timestamp": timestamp()}
+        items = [
+            {"name": node, **(seen if self._fleet.connected(node) else {"connected": False})}
+            for node in map(str, required(call.body, "nodes", list))
+        ]
+        return {"items": items}
+
+    def details(self, call: Call) -> Any:
+        return self._job(call.job).details()
+
+    def report(self, call: Call) -> Any:
+        return self._job(call.job).report()
+
+    def nodes(self, call: Call) -> Any:
+        job = self._job(call.job)
+        wanted = [n.as_item() for n in job.nodes if call.query.get("state", n.state) == n.state]
+        return {**_page(wanted, call.query), "next-events": {"id": f"{job.url}/events"}}
+
+    def list_plan_jobs(self, call: Call) -> Any:
+        return _page(list(self.plan_jobs.values()), call.query)
+
+    def _job(self, name: str) -> Job:
+        if name not in self.jobs:
+            raise ApiError(404, "orchestrator/unknown-job", f"Unknown job {name}")
+        return self.jobs[name]
+
+    def _open_plan_job(self, call: Call) -> dict[str, Any]:
+        name = required(call.body, "plan_job", str)
+        if name not in self.plan_jobs:
+            raise ApiError(404, "orchestrator/unknown-job", f"Unknown plan job {name}")
+        if self.plan_jobs[name]["state"] != "running":
+            message = f"Plan job {name} has already finished"
+            raise ApiError(400, "orchestrator/plan-already-finished", message)
+        return self.plan_jobs[name]
+
+
+def _page(items: list[dict[str, Any]], query: Mapping[str, str]) -> dict[str, Any]:
+    try:
+        offset, limit = int(query.get("offset", 0)), int(query.get("limit", len(items)))
+    except ValueError:
+        message = "limit and offset must be integers"
+        raise ApiError(400, "orchestrator/validation-error", message) from None
+    pagination = {"limit": limit, "offset": offset, "total": len(items)}
+    return {"items": items[offset : offset + limit], "pagination": pagination}

@@ -1,0 +1,120 @@
+"""The PE simulator: the orchestrator's and RBAC's APIs, on one loopback port, over real TLS."""
+
+import json
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from planrunner.sandbox.certificates import server_context
+from planrunner.sandbox.fleet import Faults, Fleet
+from planrunner.sandbox.orchestrator import Call, Orchestrator
+from planrunner.sandbox.rbac import Rbac
+from planrunner.sandbox.replies import ApiError
+
+FAULTS_PATH = "/simulator/faults"
+_ROOT = "/orchestrator/v1"
+_CALLS: tuple[tuple[str, str, Callable[[Orchestrator, Call], Any]], ...] = (
+    ("POST", "command/plan_start", Orchestrator.plan_start),
+    ("POST", "command/plan_task", Orchestrator.plan_task),
+    ("POST", "command/plan_finish", Orchestrator.plan_finish),
+    ("POST", "command/task", Orchestrator.task),
+    ("POST", "command/stop", Orchestrator.stop),
+    ("POST", "inventory", Orchestrator.inventory),
+    ("GET", "jobs/{job}", Orchestrator.details),
+    ("GET", "jobs/{job}/report", Orchestrator.report),
+    ("GET", "jobs/{job}/nodes", Orchestrator.nodes),
+    ("GET", "plan_jobs", Orchestrator.list_plan_jobs),
+)
+
+
+class Simulator:
+    url: str
+
+    def __init__(
+        self, folder: Path, *, task_concurrency: int = 250, environments: Path | None = None
+    ) -> None:
+        """Make certificates in `folder`. With `environments`, a job in any other is refused."""
+        self.cacert = folder / "ca.pem"
+        self.fleet = Fleet()
+        self.rbac = Rbac()
+        self.orchestrator = Orchestrator(self.fleet, task_concurrency, environments)
+        self.calls: deque[dict[str, Any]] = deque(maxlen=10_000)
+        """The latest requests: method, path, and body if there was one."""
+        self._tls = server_context(folder)
+
+    @property
+    def faults(self) -> Faults:
+        return self.fleet.faults
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator["Simulator"]:
+        app = web.Application(middlewares=[self._front], client_max_size=64 * 1024 * 1024)
+        for method, path, call in _CALLS:
+            app.router.add_route(method, f"{_ROOT}/{path}", self._handler(call))
+        app.router.add_post("/rbac-api/v1/auth/token", self._log_in)
+        app.router.add_put(FAULTS_PATH, self._set_faults)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=self._tls, backlog=1024).start()
+            self.url = f"https://127.0.0.1:{runner.addresses[0][1]}"
+            yield self
+        finally:
+            await runner.cleanup()
+            for job in self.orchestrator.jobs.values():
+                await job.abort()
+
+    @web.middleware
+    async def _front(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            body = await _body(request)
+            seen = {"method": request.method, "path": request.path}
+            self.calls.append(seen if body is None else seen | {"body": body})
+            if self.faults.outage and request.path != FAULTS_PATH:
+                return _proxy_page()
+            return await handler(request)
+        except ApiError as error:
+            return web.json_response(error.body, status=error.status)
+
+    def _handler(self, call: Callable[[Orchestrator, Call], Any]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            token = request.headers.get("X-Authentication")
+            login = self.rbac.login_of(token, expired=self.faults.token_expired)
+            job = request.match_info.get("job", "")
+            fields = Call(login, self.url + _ROOT, await _body(request), job, request.query)
+            reply = call(self.orchestrator, fields)
+            if self.faults.lose_job_replies and request.path.endswith("task"):
+                return _proxy_page()
+            return web.json_response(reply, status=202 if "/command/" in request.path else 200)
+
+        return handle
+
+    async def _log_in(self, request: web.Request) -> web.Response:
+        return web.json_response(self.rbac.log_in(await _body(request)))
+
+    async def _set_faults(self, request: web.Request) -> web.Response:
+        try:
+            self.fleet.faults = Faults.model_validate(await _body(request))
+        except ValidationError as error:
+            message = f"the faults are {', '.join(Faults.model_fields)}: {error.errors()[0]['msg']}"
+            raise ApiError(400, "orchestrator/validation-error", message) from error
+        return web.json_response(self.faults.model_dump())
+
+
+async def _body(request: web.Request) -> Any:
+    try:
+        return json.loads(await request.read() or b"null")
+    except ValueError as error:
+        raise ApiError(400, "orchestrator/validation-error", "the body is not JSON") from error
+
+
+def _proxy_page() -> web.Response:
+    return web.Response(
+        status=503, text="<html>Service Unavailable</html>", content_type="text/html"
+    )
