@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+from planrunner.sandbox import standin
+from planrunner.sandbox.site import Site
+from tests.lab import NO_BOLT, Lab, real_bolt
+
+
+@pytest.fixture
+async def site(tmp_path):
+    async with Site.open(tmp_path) as site:
+        site.simulator.faults.failing_nodes = ["bad*"]
+        yield site
+
+
+@pytest.fixture
+async def lab(site):
+    """A lab on the Bolt stand-in, whose service is not started yet."""
+    async with Lab(site, standin.install(site.root), "yaml_plans") as lab:
+        yield lab
+
+
+@pytest.fixture
+async def real_lab(site):
+    async with Lab(site, real_bolt(), "puppet_plans") as lab:
+        yield lab
+
+
+@pytest.fixture(params=["stand-in", "real-bolt"])
+async def either_lab(request, site):
+    if request.param == "real-bolt":
+        lab = Lab(site, real_bolt(), "puppet_plans")
+    else:
+        lab = Lab(site, standin.install(site.root), "yaml_plans")
+    async with lab:
+        yield lab
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    strict = os.environ.get("PLANRUNNER_ONLY_BOLT_MAY_SKIP")
+    if strict and report.skipped and NO_BOLT not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"only real Bolt's tests may skip here: {report.longrepr}"
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = [r for r in terminalreporter.stats.get("skipped", []) if NO_BOLT in str(r.longrepr)]
+    if skipped:
+        message = f"{len(skipped)} TESTS DID NOT RUN, BECAUSE THEY NEED REAL BOLT"
+        terminalreporter.write_sep("!", message, red=True, bold=True)

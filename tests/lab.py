@@ -1,0 +1,272 @@
+"""A whole installation for one test: the PE simulator, the service, and ways to call it."""
+
+import asyncio
+import inspect
+import json
+import os
+import shutil
+import sys
+import time
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+import pytest
+import yaml
+
+from planrunner import service
+from planrunner.bolt.command import NoBoltError, find_bolt
+from planrunner.client import Client
+from planrunner.config import Config
+from planrunner.wire import RunRequest
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+NO_BOLT = "NEEDS REAL BOLT"
+PATIENCE = 90
+
+ROLES = {
+    "helpdesk": {"users": ["helpdesk1", "helpdesk2"]},
+    "auditor": {"users": ["auditor"], "can": ["view_all"]},
+    "admin": {"users": ["admin"], "can": ["view_all", "cancel_any", "publish_code"]},
+}
+TARGETS = {"targets": {"type": "TargetSpec"}}
+WRAPPERS = {
+    "hiplan": {"plan": "solarch::hiplan", "params": {"message": {"type": "String"}}},
+    "long": {
+        "plan": "solarch::long",
+        "params": TARGETS | {"seconds": {"type": "Numeric", "default": 0}},
+    },
+    "caught": {"plan": "solarch::caught", "params": TARGETS},
+    "outer": {"plan": "solarch::outer", "params": TARGETS},
+    "inner": {"plan": "solarch::inner", "environments": ["production", "feature_*"]},
+}
+
+
+def real_bolt():
+    try:
+        return find_bolt()
+    except NoBoltError:
+        pytest.skip(f"{NO_BOLT}: no `bolt` was found")
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"needs `{name}`, which .ci/run installs")
+
+
+async def until(condition):
+    """Return the first true value of `condition`, which may be async."""
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        value = condition()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        await asyncio.sleep(0.05)
+    raise AssertionError(f"never became true: {inspect.getsource(condition).strip()}")
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+async def spawn(*argv, **options):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], asyncio.subprocess.PIPE)
+    return await asyncio.create_subprocess_exec(*map(str, argv), **pipes | options)
+
+
+async def finish(process, stdin=b"", patience=PATIENCE):
+    try:
+        out, err = await asyncio.wait_for(process.communicate(stdin), patience)
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+    return Finished(process.returncode, (out or b"").decode(), (err or b"").decode())
+
+
+async def execute(*argv, stdin=b"", patience=PATIENCE, **options):
+    return await finish(await spawn(*argv, **options), stdin, patience)
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict
+    body: object
+
+
+class Hold:
+    """A task that stays running on each node until the test lets it go."""
+
+    def __init__(self):
+        self.arrived = []
+        self._released = set()
+        self._changed = asyncio.Event()
+
+    async def __call__(self, node, params):
+        self.arrived.append(node)
+        while not self._released & {node, "*"}:
+            await self._changed.wait()
+        return {"held": node}
+
+    def release(self, node="*"):
+        self._released.add(node)
+        self._changed.set()
+        self._changed.clear()
+
+
+class Lab(AsyncExitStack):
+    def __init__(self, site, bolt, plans):
+        super().__init__()
+        self.site, self.pe, self.bolt = site, site.simulator, bolt
+        self.live = site.environments / "production"
+        self.state = site.root / "state"
+        self.tokens = {}
+        self._service = AsyncExitStack()
+        self.push_async_callback(self.stop)
+        shutil.copytree(FIXTURES / plans, self.live / "modules", dirs_exist_ok=True)
+        shutil.rmtree(site.root / "rbac" / "wrappers")
+        (site.root / "rbac" / "wrappers").mkdir()
+        (site.root / "rbac" / "roles.yaml").write_text(yaml.safe_dump(ROLES))
+        for name, fields in WRAPPERS.items():
+            self.wrap(name, **fields)
+
+    def wrap(self, name, **fields):
+        usual = {"allow": ["helpdesk", "admin"], "nodes": {"match": ["*"]}}
+        path = self.site.root / "rbac" / "wrappers" / f"{name}.yaml"
+        path.write_text(yaml.safe_dump(usual | WRAPPERS.get(name, {}) | fields))
+
+    def hold(self, task="solarch::nap"):
+        hold = self.pe.fleet.behaviours[task] = Hold()
+        return hold
+
+    def rewrite(self, old, new, environment="production"):
+        """Edit the versioned plans in place."""
+        for path in (self.site.environments / environment).glob("modules/solarch/plans/*er.*"):
+            path.write_text(path.read_text().replace(old, new))
+
+    async def configure(self, **sections):
+        sections["code"] = {"poll_interval": 0.1, "quiet_period": 0.2} | sections.get("code", {})
+        sections.setdefault("bolt", {"command": str(self.bolt)})
+        self.config_file = self.site.write_config(**sections)
+        self.config = Config.load(self.config_file)
+        for user in {"admin", "helpdesk1", "helpdesk2", "auditor", "nobody"} - set(self.tokens):
+            self.tokens[user] = await service.create_token(self.config, user)
+
+    async def start(self, *, worker=True, ready=True, **sections):
+        """Start the service in this process."""
+        await self.configure(**sections)
+        started = service.started(self.config, api=True, worker=worker)
+        running = await self._service.enter_async_context(started)
+        if worker:
+            self._service.callback(running.worker.cancel_runs)
+        await self._connect(running.url, ready)
+        return self
+
+    async def start_without_worker(self):
+        """Publish the code, and then run the API alone, so that runs stay queued."""
+        await self.start()
+        await self.stop()
+        return await self.start(worker=False)
+
+    async def stop(self):
+        await self._service.aclose()
+
+    async def start_process(self, command, ready=True):
+        """Start `planrunner serve`, `api` or `worker`, as configured before."""
+        log = self.site.root / f"{command}-{time.monotonic_ns()}.log"
+        with log.open("w") as file:
+            process = await self.spawn(command, "--config", self.config_file, stderr=file)
+        process.log = lambda: [json.loads(line) for line in log.read_text().split("\n")[:-1]]
+        wanted = "api_listening" if command == "api" else "worker_started"
+        await until(lambda: process.returncode or wanted in log.read_text())
+        assert process.returncode is None, log.read_text()
+        if command != "worker":
+            await self._connect(next(e["url"] for e in process.log() if "url" in e), ready)
+        return process
+
+    async def spawn(self, *arguments, user="admin", **options):
+        env = {
+            "PLANRUNNER_URL": getattr(self, "url", ""),
+            "PLANRUNNER_TOKEN": self.tokens.get(user, ""),
+        }
+        process = await spawn(
+            sys.executable, "-m", "planrunner", *arguments, env=os.environ | env, **options
+        )
+
+        async def end():
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.communicate()
+
+        self.push_async_callback(end)
+        return process
+
+    async def cli(self, *arguments, stdin=b"", user="admin"):
+        return await finish(await self.spawn(*arguments, user=user), stdin)
+
+    async def _connect(self, url, ready):
+        self.url = url
+        self.client = await self.enter_async_context(Client(url, self.tokens["admin"]))
+        if ready:
+            await until(self.ready)
+
+    async def ready(self):
+        return (await self.http("GET", "/readyz")).status == 200
+
+    async def http(self, method, path, *, user="admin", headers=None, **options):
+        auth = {"Authorization": f"Bearer {self.tokens[user]}"} if user else {}
+        headers = auth | (headers or {})
+        async with aiohttp.request(method, self.url + path, headers=headers, **options) as reply:
+            body = await (
+                reply.json(content_type=None) if "json" in reply.content_type else reply.text()
+            )
+            return Reply(reply.status, reply.headers, body)
+
+    async def post_run(self, wrapper, params=None, *, user="admin", key=None, **fields):
+        body = {"wrapper": wrapper, "params": params or {}, **fields}
+        headers = {"Idempotency-Key": key} if key else None
+        return await self.http("POST", "/api/v1/runs", json=body, user=user, headers=headers)
+
+    async def submit(self, wrapper, environment=None, **params):
+        request = RunRequest(wrapper=wrapper, params=params, environment=environment)
+        return await self.client.submit(request)
+
+    async def ended(self, run):
+        return await asyncio.wait_for(self.client.follow(run.id), PATIENCE)
+
+    async def run(self, wrapper, environment=None, **params):
+        return await self.ended(await self.submit(wrapper, environment, **params))
+
+    async def when(self, run, condition):
+        """Return the run once it meets `condition`."""
+
+        async def meets():
+            found = await self.client.get(run.id)
+            return found if condition(found) else None
+
+        return await until(meets)
+
+    async def environment(self, name="production", when=lambda found: True):
+        """Return an environment once nothing is on its way to it, and it meets `when`."""
+
+        async def meets():
+            listing = await self.client.environments()
+            found = next((item for item in listing.items if item.name == name), None)
+            settled = found and not (found.publishing_since or listing.announced)
+            return found if settled and when(found) else None
+
+        return await until(meets)
+
+    async def all_runs(self):
+        return (await self.http("GET", "/api/v1/runs?limit=500")).body["items"]
+
+    def sent(self, command):
+        """Return the bodies of the commands of one kind that reached the PE simulator."""
+        return [call["body"] for call in self.pe.calls if call["path"].endswith(f"/{command}")]
+
+    def stored(self):
+        """Return every byte under state_dir, but for the code."""
+        files = [p for p in self.state.rglob("*") if p.is_file() and "revisions" not in p.parts]
+        return b"".join(path.read_bytes() for path in files)
