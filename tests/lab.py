@@ -24,7 +24,7 @@ from planrunner.wire import RunRequest
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 NO_BOLT = "NEEDS REAL BOLT"
-PATIENCE = 90
+PATIENCE = 60
 
 ROLES = {
     "helpdesk": {"users": ["helpdesk1", "helpdesk2"]},
@@ -117,6 +117,8 @@ class Hold:
 
 
 class Lab(AsyncExitStack):
+    command = (sys.executable, "-m", "planrunner")
+
     def __init__(self, site, bolt, plans):
         super().__init__()
         self.site, self.pe, self.bolt = site, site.simulator, bolt
@@ -191,9 +193,7 @@ class Lab(AsyncExitStack):
             "PLANRUNNER_URL": getattr(self, "url", ""),
             "PLANRUNNER_TOKEN": self.tokens.get(user, ""),
         }
-        process = await spawn(
-            sys.executable, "-m", "planrunner", *arguments, env=os.environ | env, **options
-        )
+        process = await spawn(*self.command, *arguments, env=os.environ | env, **options)
 
         async def end():
             with suppress(ProcessLookupError):

@@ -33,7 +33,7 @@ class Orchestrator:
         """Read something. A patient read rides out an outage. Raises PeError."""
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(_may_pass),
-            wait=tenacity.wait_exponential_jitter(0.25, max=5, jitter=0.25),
+            wait=tenacity.wait_exponential(multiplier=0.25, max=5) + tenacity.wait_random(0, 0.25),
             stop=tenacity.stop_after_delay(self._config.outage_limit if patient else 0),
             reraise=True,
         )

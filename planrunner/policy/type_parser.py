@@ -203,7 +203,7 @@ _BUILDERS: Mapping[str, Callable[[list[Any]], PuppetType]] = {
     "Hash": _hash,
     "Integer": lambda bounds: types.Number((int,), _range(bounds)),
     "NotUndef": lambda inner: types.NotUndef(_inner(inner)),
-    "Numeric": lambda bounds: types.Number((int, float), _range(bounds, float)),
+    "Numeric": _bare(types.Number((int, float), Range())),
     "Optional": lambda inner: types.Variant((UNDEF, _inner(inner))),
     "Pattern": _pattern,
     "Scalar": _bare(_SCALAR),

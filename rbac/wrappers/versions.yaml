@@ -4,7 +4,7 @@ allow: [admin]
 environments: [production, "feature_*"]
 params:
   targets: {type: TargetSpec}
-  seconds: {type: "Numeric[0, 600]", default: 3, description: How long to nap.}
+  seconds: {type: "Integer[0, 600]", default: 3, description: How long to nap.}
 nodes: {match: ["*.example.com"], max: 100}
 tasks: [example::nap]
 timeout: 15m

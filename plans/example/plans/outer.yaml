@@ -4,7 +4,7 @@ parameters:
     type: TargetSpec
     description: Where to nap.
   seconds:
-    type: Numeric
+    type: Integer[0]
     default: 3
     description: How long there is to deploy in between.
 steps:

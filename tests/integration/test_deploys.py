@@ -1,0 +1,152 @@
+"""How deploys become revisions while the service runs."""
+
+import asyncio
+import shutil
+
+import yaml
+
+from tests.lab import execute, program, until
+
+HOOK = "/api/v1/hooks/code-manager"
+
+
+async def version(lab, environment=None):
+    return (await lab.run("inner", environment)).result
+
+
+async def a_full_round(lab):
+    """Return once the publisher has looked at every environment again."""
+    for name in ("zz_probe1", "zz_probe2"):
+        lab.site.edit({"file": name}, name)
+        await lab.environment(name)
+
+
+async def test_a_queued_run_keeps_the_revision_of_its_submit(lab):
+    await lab.start(limits={"max_running": 1})
+    hold = lab.hold()
+    blocker, queued = await lab.submit("long", targets="a"), await lab.submit("inner")
+    await until(lambda: hold.arrived)
+    lab.rewrite("v1", "v2")
+    await lab.environment(when=lambda found: found.revision != blocker.revision)
+    hold.release()
+    assert (await lab.ended(queued)).result == "v1"
+    await until(lambda: not (lab.state / "revisions" / queued.revision).exists())
+    assert await version(lab) == "v2"
+
+
+async def test_under_an_old_marker_files_are_mixed_and_are_not_published(lab):
+    lab.site.mark()
+    await lab.start()
+    lab.rewrite("v1", "v2")
+    await a_full_round(lab)
+    assert await version(lab) == "v1"
+    signature = lab.site.mark()
+    await lab.environment(when=lambda found: found.commit == signature)
+    assert await version(lab) == "v2"
+
+
+async def test_code_publish_covers_a_deploy_that_leaves_the_marker(lab):
+    lab.site.mark()
+    await lab.start()
+    lab.rewrite("v1", "v2")
+    assert (await lab.cli("code", "publish", "production other")).code == 0
+    assert await version(lab) == "v2"
+
+
+async def test_a_failed_deploy_keeps_the_last_good_revision_and_says_so(lab):
+    lab.site.mark()
+    await lab.start()
+    lab.rewrite("v1", "v2")
+    lab.site.mark(success=False)
+    refused = await lab.cli("code", "publish", "--wait")
+    assert (refused.code, "marked its last deploy as failed" in refused.out) == (1, True)
+    run = await lab.run("inner")
+    assert run.result == "v1"
+    assert "the live code may be newer" in await lab.client.log(run.id)
+    assert (await lab.cli("code", "publish", "--wait", "--force")).code == 0
+    assert await version(lab) == "v2"
+
+
+async def test_a_broken_environment_conf_keeps_the_last_good_revision(lab):
+    await lab.start()
+    lab.site.edit({"environment.conf": "modulepath: site"})
+    assert "environment.conf:1" in (await lab.environment(when=lambda found: found.error)).error
+    assert await version(lab) == "v1"
+    (lab.live / "environment.conf").unlink()
+    await lab.environment(when=lambda found: not found.error)
+
+
+async def test_a_submit_after_the_hook_waits_for_its_signature(lab):
+    lab.site.mark()
+    await lab.start(code={"submit_wait": 60})
+    body = {"environment": "production", "deploy-signature": "abc", "status": "complete", "id": 3}
+    reply = await lab.http("POST", f"{HOOK}?token={lab.tokens['admin']}", json=body, user=None)
+    assert reply.status == 202
+    asked = asyncio.create_task(version(lab))
+    lab.rewrite("v1", "v2")
+    await a_full_round(lab)
+    assert not asked.done()
+    lab.site.mark(signature="abc")
+    assert await asked == "v2"
+
+
+async def test_announcing_needs_the_right(lab):
+    await lab.start()
+    for path, body in ((HOOK, {"environment": "production"}), ("/api/v1/code/publish", {})):
+        assert (await lab.http("POST", path, json=body, user="helpdesk1")).status == 403
+
+
+async def test_branches_come_and_go(lab):
+    await lab.start()
+    assert (await lab.post_run("inner", environment="feature_x")).status == 422
+    shutil.copytree(lab.live, lab.site.root / "draft")
+    (lab.site.root / "draft").rename(lab.site.environments / "feature_x")
+    lab.rewrite("v1", "v9", "feature_x")
+    revision = (await lab.environment("feature_x")).revision
+    assert (await version(lab, "feature_x"), await version(lab)) == ("v9", "v1")
+    shutil.rmtree(lab.site.environments / "feature_x")
+    await until(lambda: not (lab.state / "revisions" / revision).exists())
+    assert (await lab.post_run("inner", environment="feature_x")).status == 422
+
+
+async def test_a_folder_that_cannot_be_listed_is_not_a_deleted_branch(lab):
+    await lab.start()
+    await lab.stop()
+    lab.site.environments.rename(lab.site.root / "away")
+    await lab.start()
+    assert await version(lab) == "v1"
+
+
+async def test_a_deploy_while_the_service_was_down_reaches_the_first_run(lab):
+    await lab.start()
+    await lab.stop()
+    lab.rewrite("v1", "v2")
+    await lab.start()
+    assert await version(lab) == "v2"
+
+
+async def test_real_r10k_deploys_and_announces_through_postrun(lab):
+    r10k, repo = program("r10k"), lab.site.root / "control"
+    lab.live.rename(repo)
+
+    async def deploy(**settings):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["add", "."], [*identity, "commit", "-m", "Change"]):
+            assert (await execute("git", "-C", repo, *command)).code == 0
+        settings["cachedir"] = str(lab.site.root / "cache")
+        settings["sources"] = {"main": {"remote": str(repo), "basedir": str(lab.site.environments)}}
+        (lab.site.root / "r10k.yaml").write_text(yaml.safe_dump(settings))
+        ended = await execute(r10k, "deploy", "environment", "-c", lab.site.root / "r10k.yaml")
+        assert ended.code == 0, ended
+        return (await execute("git", "-C", repo, "rev-parse", "HEAD")).out.strip()
+
+    await execute(program("git"), "init", "-b", "production", repo)
+    commit = await deploy()
+    await lab.start(code={"poll_interval": "1h"})
+    assert (await lab.environment()).commit == commit
+    (repo / "modules/solarch/plans/inner.yaml").write_text("steps: []\nreturn: v2")
+    (lab.site.root / "token").write_text(lab.tokens["admin"])
+    options = ["--url", lab.url, "--token-file", str(lab.site.root / "token")]
+    commit = await deploy(postrun=[*lab.command, "code", "publish", *options, "$modifiedenvs"])
+    assert await version(lab) == "v2"
+    assert (await lab.environment()).commit == commit

@@ -1,0 +1,95 @@
+import asyncio
+import sqlite3
+from contextlib import AsyncExitStack, closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from planrunner.errors import PlanrunnerError
+from planrunner.model import Job, Outcome, State, Terms, Verdict
+from planrunner.runs.reap import LOST
+from planrunner.store import history, jobs, queue
+from planrunner.store.database import Database, journal_mode
+from planrunner.store.schema import metadata
+
+TERMS = Terms(plan="a", timeout=1, node_patterns=[], max_nodes=None, tasks=None)
+RUN = queue.NewRun("w", "user", "production", None, {}, ["a", "b"], TERMS, "sealed")
+JOB = Job(number=1, task="t", state="sending", nodes={"a": "running"})
+
+
+@pytest.fixture
+async def database(tmp_path):
+    async with Database.open(tmp_path) as database:
+        yield database
+
+
+async def running(database):
+    run_id = await database.write(queue.add, RUN, "revision")
+    await database.write(queue.claim, "worker", 1)
+    return run_id
+
+
+async def test_the_migrations_make_the_declared_schema(database):
+    def differences(conn):
+        return compare_metadata(MigrationContext.configure(conn), metadata)
+
+    assert await database.read(differences) == []
+
+
+async def test_a_database_from_a_newer_release_is_refused_by_name(tmp_path, database):
+    with closing(sqlite3.connect(tmp_path / "planrunner.db")) as conn, conn:
+        conn.execute("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(PlanrunnerError, match="a newer planrunner"):
+        async with Database.open(tmp_path):
+            pass
+
+
+async def test_competing_connections_claim_each_run_once(tmp_path, database):
+    ids = [await database.write(queue.add, RUN, "revision") for _ in range(60)]
+
+    async def claim_all(rival, name):
+        mine = []
+        while claims := await rival.insist(queue.claim, name, 2):
+            mine += [claim.id for claim in claims]
+        return mine
+
+    async with AsyncExitStack() as stack:
+        rivals = {name: await stack.enter_async_context(Database.open(tmp_path)) for name in "abcd"}
+        shares = await asyncio.gather(*(claim_all(rival, name) for name, rival in rivals.items()))
+    assert sorted(run_id for share in shares for run_id in share) == sorted(ids)
+
+
+async def test_a_lost_run_sends_no_job_stays_lost_and_keeps_a_late_result(database):
+    run_id = await running(database)
+    assert await database.write(jobs.intend, run_id, "worker", JOB, JOB.nodes)
+    assert await database.write(queue.finish, run_id, LOST)
+    assert (await database.read(history.get, run_id)).nodes == {"a": "unknown", "b": "untouched"}
+    assert not await database.write(jobs.intend, run_id, "worker", JOB, JOB.nodes)
+    late = Verdict(state=State.SUCCEEDED, result="done", nodes={"a": Outcome.OK})
+    assert not await database.write(queue.finish, run_id, late)
+    await database.write(queue.attach_late, run_id, late)
+    run = await database.read(history.get, run_id)
+    assert (run.state, run.result, run.error.details["late"]["state"]) == (
+        "lost",
+        "done",
+        "succeeded",
+    )
+    assert await database.write(queue.claim, "worker", 1) == []
+
+
+async def test_only_a_runs_own_worker_may_send_its_jobs(database):
+    assert not await database.write(jobs.intend, await running(database), "other", JOB, JOB.nodes)
+
+
+async def test_the_sealed_parameters_are_erased_at_the_end(tmp_path, database):
+    run_id = await running(database)
+    await database.write(queue.finish, run_id, Verdict(state=State.SUCCEEDED))
+    with closing(sqlite3.connect(tmp_path / "planrunner.db")) as conn:
+        assert conn.execute("SELECT sealed_input FROM runs").fetchall() == [(None,)]
+
+
+def test_wal_is_used_only_on_a_fixed_sqlite():
+    fixed = [(3, 44, 6), (3, 50, 7), (3, 51, 3), (3, 52, 0)]
+    flawed = [(3, 40, 1), (3, 44, 5), (3, 45, 0), (3, 50, 6), (3, 51, 2)]
+    assert list(map(journal_mode, fixed + flawed)) == ["WAL"] * 4 + ["TRUNCATE"] * 5

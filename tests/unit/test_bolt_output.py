@@ -1,0 +1,93 @@
+import json
+import random
+
+import pytest
+
+from planrunner.bolt.launcher import Exit
+from planrunner.bolt.log import MAX_LINE, LogReader
+from planrunner.model import Outcome
+from planrunner.policy.masking import Masker
+from planrunner.worker.ledger import overall
+from planrunner.worker.verdict import judge
+
+
+def record(logger, message, level="INFO"):
+    return f"2026-01-02T03:04:05.678901 {level:<6} [main] [{logger}] {message}\n".encode()
+
+
+LOG = b"".join(
+    [
+        record("Bolt::Logger", "Loaded project"),
+        record("Puppet", "a notice\nin two lines: é"),
+        record("Bolt::Executor", 'Running task t with \'{"password":\n"x"}\''),
+        record("Bolt::Executor", "a result", "ERROR"),
+        record("Bolt::Outputter::Logger", "Starting: command 'login x\nx' on a"),
+        record("Bolt::Outputter::Logger", "\x1b[31mred\x1b[0m\x00\r"),
+        record("Bolt::Transport::Orch", "careful", "WARN"),
+    ]
+)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_log_holds_the_plans_words_and_no_dump_however_reads_split_it(seed):
+    cuts = sorted(random.Random(seed).sample(range(len(LOG)), 40))
+    reader = LogReader()
+    pieces = [LOG[start:end] for start, end in zip([0, *cuts], [*cuts, len(LOG)], strict=True)]
+    assert [line for piece in pieces for line, _ in reader.feed(piece)] == [
+        *("a notice", "in two lines: é", "Starting: command", "red", "Warning: careful"),
+    ]
+
+
+def test_a_long_line_is_cut_and_counted():
+    data = record("Puppet", "x" * 2 * MAX_LINE)
+    ((line, cut),) = LogReader().feed(data)
+    assert (set(line), cut) == ({"x"}, len(data) - 1 - MAX_LINE)
+
+
+def ended(code, stdout, stderr=b""):
+    stdout = stdout if isinstance(stdout, bytes) else json.dumps(stdout).encode()
+    return Exit(code, stdout, len(stdout), stderr)
+
+
+FAILED = {"target": "a", "action": "task", "status": "failure", "value": {}}
+
+
+@pytest.mark.parametrize(
+    ("exit_", "seen", "state", "kind"),
+    [
+        (ended(0, None), {}, "succeeded", None),
+        (ended(0, {"status": "failure"}), {"a": Outcome.OK}, "succeeded", None),
+        (ended(0, b'a function printed this\n"done"\n'), {}, "succeeded", None),
+        (ended(0, {"deep": [[FAILED]]}), {"a": Outcome.OK}, "partial", None),
+        (ended(0, "done"), {"a": Outcome.UNKNOWN}, "partial", None),
+        (ended(0, "done"), {"a": Outcome.SKIPPED}, "partial", None),
+        (ended(1, {"kind": "a/b", "msg": "no"}), {}, "failed", "a/b"),
+        (ended(2, [FAILED]), {}, "failed", "planrunner/bolt-failed"),
+        (ended(0, b""), {}, "failed", "planrunner/no-result"),
+        (ended(0, b'{"cut": "of'), {}, "failed", "planrunner/no-result"),
+        (ended(-9, "done"), {}, "failed", "planrunner/no-result"),
+    ],
+)
+def test_only_a_clean_return_succeeds(exit_, seen, state, kind):
+    verdict = judge(exit_, seen, Masker([]))
+    assert (verdict.state, verdict.error and verdict.error.kind) == (state, kind)
+
+
+def test_a_crash_report_is_masked():
+    verdict = judge(ended(1, b"", b"cannot use hunter2"), {}, Masker(["hunter2"]))
+    assert verdict.error.details == {"output": "cannot use [masked]"}
+
+
+@pytest.mark.parametrize(
+    ("jobs", "outcome"),
+    [
+        ("failed ok", "ok"),
+        ("ok failed", "failed"),
+        ("unknown ok", "unknown"),
+        ("running failed", "running"),
+        ("ok untouched", "ok"),
+        ("untouched", "untouched"),
+    ],
+)
+def test_a_nodes_last_job_counts_unless_one_is_in_doubt(jobs, outcome):
+    assert overall(map(Outcome, jobs.split())) == outcome

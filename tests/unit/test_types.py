@@ -1,0 +1,143 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from planrunner.policy.conversion import from_text
+from planrunner.policy.type_parser import parse_type
+from planrunner.policy.types import MismatchError
+from tests.lab import execute, program
+
+TYPES = [
+    *("Any", "Data", "Scalar", "ScalarData", "Undef", "NotUndef", "Boolean", "Numeric"),
+    *("String", "String[1]", "String[2, 3]", "String[default, 1]", "Integer", "Integer[1]"),
+    *("Integer[-1, 1]", "Integer[default, 0]", "Float", "Float[1, 2]"),
+    *("Enum[a, 'b c']", 'Enum["A", php-fpm]', "Optional[String[1]]", "Optional[a]", "NotUndef[a]"),
+    *("Variant[Integer, Enum[a]]", "Array", "Array[String]", "Array[Integer, 1, 2]", "Hash"),
+    *("Array[Optional[Integer]]", "Hash[String, Integer]", "Hash[Enum[a], Any, 1]"),
+    *("Tuple[String, Integer]", "Tuple[String, Integer, 1]", "Tuple[Integer, 0, 2]"),
+    *("Struct[{a => Integer}]", "Struct[{a => Optional[Integer]}]"),
+    *("Struct[{Optional[a] => Integer}]", "Struct[{NotUndef[a] => Optional[Integer]}]"),
+    *("Pattern[/^a$/]", r"Pattern[/\Aa\z/]", r"Pattern[/\Aa\Z/]", r"Pattern[/\A\d+\z/, /c/]"),
+    *("Pattern['a.b']", "Pattern[/(?m)a.b/]", "Pattern[/(?i)^A{,2}$/]", r"Pattern[/\A\w\z/]"),
+]
+VALUES = [
+    *(None, True, False, 0, 1, -1, 2, 1.0, 1.5, 2.5, "", "a", "A", "aa", "b c", "php-fpm", "12"),
+    *("é", "界界", "a\n", "a\nb", "x\na", "١", [], [1], [1, 2, 3], [None], ["a"], ["a", 1]),
+    *(["a", 1, 2], {}, {"a": 1}, {"a": None}, {"a": "x"}, {"b": 1}, {"a": 1, "b": 1}),
+]
+
+
+ASK_PUPPET = """
+require 'json'
+require 'puppet'
+require 'puppet_pal'
+types, values = JSON.parse($stdin.read)
+Puppet.initialize_settings(ARGV)
+Puppet::Pal.in_tmp_environment('test', modulepath: [], facts: {}) do |pal|
+  pal.with_script_compiler do |compiler|
+    checks = types.map { |source| compiler.evaluate_string(source) }
+    puts JSON.generate(checks.map { |type| values.map { |value| type.instance?(value) } })
+  end
+end
+"""
+
+
+async def test_types_accept_what_real_puppet_accepts(tmp_path):
+    ruby = Path(program("puppet")).resolve().with_name("ruby")
+    folders = [f"--{name}={tmp_path / name}" for name in ("confdir", "vardir", "codedir")]
+    question = json.dumps([TYPES, VALUES]).encode()
+    ended = await execute(ruby, "-Eutf-8", "-e", ASK_PUPPET, "--", *folders, stdin=question)
+    assert ended.code == 0, ended
+    rows = json.loads(ended.out)
+    disagreements = [
+        (source, value)
+        for source, row in zip(TYPES, rows, strict=True)
+        for value, verdict in zip(VALUES, row, strict=True)
+        if parse_type(source).accepts(value) != verdict
+    ]
+    assert disagreements == []
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("string", "column 1"),
+        ("Strin", "did you mean 'String'"),
+        ("Stdlib::Port", "write out the type"),
+        ("Integer[5, 1]", "does not take these arguments"),
+        ("Boolean[1, 2]", "does not take these arguments"),
+        ("Numeric[0, 1]", "does not take these arguments"),
+        ("Array[1]", "does not take these arguments"),
+        ("Pattern[/(?<=a)b/]", "RE2 cannot run"),
+        ("Pattern[/[a-z&&[^b]]/]", "differently"),
+        ("Optional[Sensitive[String]]", "outermost"),
+    ],
+)
+def test_a_type_that_cannot_be_checked_says_why(source, cause):
+    with pytest.raises(ValueError, match=re.escape(cause)):
+        parse_type(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "value", "message"),
+    [
+        ("Integer", "3", "expects an Integer, got a String"),
+        ("Integer", 2**63, "expects a value of at most 9223372036854775807"),
+        ("Array[String[2]]", ["ab", "c"], "index 1 expects a length of at least 2"),
+        ("Struct[{name => String}]", {"nam": "x"}, "has no key 'nam'; did you mean 'name'?"),
+        ("Optional[Enum[a, b]]", "c", "expects one of a, b"),
+        ("Sensitive[Hash[Enum[a], Any]]", {"hunter2": 1}, "does not match its type"),
+    ],
+)
+def test_a_mismatch_names_the_place_and_the_cause(source, value, message):
+    with pytest.raises(MismatchError) as raised:
+        parse_type(source).check(value)
+    assert str(raised.value) == message
+
+
+@pytest.mark.parametrize("given", ["A, b\r\nc  a", ["a", "B,c"], [["a"], "b", "c", "a"]])
+def test_targets_are_taken_as_people_paste_them(given):
+    assert parse_type("TargetSpec").check(given) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    "given", ["", [], " , ", "all", "LocalHost", "web*", "ssh://a", "a:22", "root@a", "-x", 1, [{}]]
+)
+def test_targets_are_only_certnames(given):
+    assert not parse_type("TargetSpec").accepts(given)
+
+
+@pytest.mark.parametrize(
+    ("source", "text", "value"),
+    [
+        ("String", "007", "007"),
+        ("String", " true ", " true "),
+        ("String", '{"a": 1}', '{"a": 1}'),
+        ("Integer", " 007 ", 7),
+        ("Integer", "1.5", 1.5),
+        ("Integer", "1_000", "1_000"),
+        ("Float", "2", 2.0),
+        ("Float", "1e999", "1e999"),
+        ("Numeric", "2", 2),
+        ("Boolean", "TRUE", True),
+        ("Boolean", "no", False),
+        ("Enum[nginx, php]", " NGINX", "nginx"),
+        ("Enum[a, 'A']", "A", "A"),
+        ("Optional[Integer]", "", None),
+        ("Optional[String]", "undef", "undef"),
+        ("Variant[Integer[1, 5], String]", "3", 3),
+        ("Variant[Integer[1, 5], String]", "9", "9"),
+        ("Array[Integer]", "1, 2", [1, 2]),
+        ("Array[String]", '["a,b"]', ["a,b"]),
+        ("Array[String]", "", []),
+        ("Hash", '{"a": [1]}', {"a": [1]}),
+        ("Any", "3", 3),
+        ("Any", "three", "three"),
+        ("Sensitive[String]", "1234", "1234"),
+    ],
+)
+def test_typed_text_is_converted_by_the_parameters_type(source, text, value):
+    converted = from_text(text, parse_type(source))
+    assert (converted, type(converted)) == (value, type(value))
