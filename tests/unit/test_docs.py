@@ -1,0 +1,78 @@
+"""The manual names everything that users can set or call, and its links and examples work."""
+
+import re
+import typing
+
+import click
+import pytest
+from pydantic import BaseModel
+
+from planrunner import metrics, yamlfile
+from planrunner.cli.main import main
+from planrunner.config import Config
+from planrunner.model import Event, Outcome, State
+from planrunner.policy.roles import Right
+from planrunner.policy.wrappers import Wrapper
+from planrunner.sandbox.fleet import Faults
+from planrunner.web.routes import OPEN_ROUTES, ROUTES
+from tests.lab import ROOT
+
+
+def keys(model):
+    for name, field in model.model_fields.items():
+        kinds = [field.annotation]
+        if typing.get_origin(field.annotation) is not dict:
+            kinds += typing.get_args(field.annotation)
+        inner = [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]
+        yield from (f"{name}.{key}" for key in keys(inner[0])) if inner else [name]
+
+
+def commands(group, prefix=""):
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
+        if isinstance(command, click.Group):
+            yield from commands(command, f"{name} ")
+        else:
+            yield prefix + name
+            yield from (option for p in command.params for option in p.opts if option[:2] == "--")
+
+
+def metric_names():
+    text = metrics.render(metrics.Figures(0, 0, 0, 0, {}), []).decode()
+    return re.findall(r"# TYPE (\S+)", text)
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("configuration", list(keys(Config))),
+        ("wrappers", [*keys(Wrapper), *Right]),
+        ("runs", [*State, *Outcome]),
+        ("commands", list(commands(main))),
+        ("api", [f"{route.method} {route.path}" for route in ROUTES]),
+        ("api", [f"GET {route.path}" for route in OPEN_ROUTES]),
+        ("api", [*metric_names(), *typing.get_args(Event.model_fields["kind"].annotation)]),
+        ("development", list(Faults.model_fields)),
+    ],
+)
+def test_every_name_is_on_its_page(page, names):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert names
+    assert [name for name in names if not re.search(f"`{re.escape(name)}[` :]", text)] == []
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text()):
+            text = (page.parent / (target or page.name)).read_text().lower()
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text, (page, anchor)
+
+
+@pytest.mark.parametrize(
+    ("page", "first_key", "model"),
+    [("README.md", "state_dir", Config), ("docs/wrappers.md", "plan", Wrapper)],
+)
+def test_the_examples_load(tmp_path, page, first_key, model):
+    example = re.search(f"```yaml\n({first_key}:.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (tmp_path / "example.yaml").write_text(example[1])
+    assert yamlfile.load(tmp_path / "example.yaml", model)
