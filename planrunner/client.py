@@ -87,8 +87,23 @@ class Client:
         params = query.model_dump(mode="json", exclude_none=True)
         return await self._call(wire.RunPage, "GET", "runs", params=params)
 
-    async def cancel(self, run_id: str) -> Run:
-        return await self._call(Run, "POST", f"{_run_path(run_id)}/cancel")
+    async def cancel(self, run_id: str, *, force: bool = False) -> Run:
+        return await self._call(Run, "POST", f"{_run_path(run_id)}/cancel", json={"force": force})
+
+    async def freeze(self, request: wire.FreezeRequest) -> wire.FreezeList:
+        return await self._call(wire.FreezeList, "POST", "freeze", json=request.model_dump())
+
+    async def thaw(self, request: wire.ThawRequest) -> wire.FreezeList:
+        return await self._call(wire.FreezeList, "POST", "thaw", json=request.model_dump())
+
+    async def freezes(self) -> wire.FreezeList:
+        return await self._call(wire.FreezeList, "GET", "freezes")
+
+    async def locks(self) -> wire.LockList:
+        return await self._call(wire.LockList, "GET", "locks")
+
+    async def unlock(self, request: wire.UnlockRequest) -> wire.LockList:
+        return await self._call(wire.LockList, "POST", "unlock", json=request.model_dump())
 
     async def log(self, run_id: str) -> str:
         async with self._request("GET", f"{_run_path(run_id)}/log") as response:

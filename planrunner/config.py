@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -18,7 +18,7 @@ from pydantic import (
 from planrunner import yamlfile
 from planrunner.duration import Duration
 from planrunner.errors import ConfigError
-from planrunner.yamlfile import Section
+from planrunner.yamlfile import Count, Section
 
 
 class Address(NamedTuple):
@@ -91,6 +91,8 @@ class OrchestratorConfig(Section):
     token_file: FilePath | None = None
     renew: RenewConfig | None = None
     outage_limit: Duration = 600
+    requests_per_second: Count = 100
+    max_poll_interval: Duration = 10
 
     @model_validator(mode="after")
     def _has_a_token(self) -> Self:
@@ -99,14 +101,32 @@ class OrchestratorConfig(Section):
         return self
 
 
+class PuppetDbConfig(Section):
+    url: HttpsUrl
+
+
 class BoltConfig(Section):
+    launcher: Literal["auto", "warm", "plain"] = "auto"
     command: Command | None = None
     ruby: Command | None = None
     env: dict[str, str] = Field(default_factory=dict)
 
 
 class LimitsConfig(Section):
-    max_running: int = Field(default=150, ge=1, strict=True)
+    max_running: Count = 150
+    reserved_urgent: int | None = Field(default=None, ge=0, strict=True)
+    max_per_requester: Count | None = None
+    max_queued: Count = 10_000
+    max_queued_per_requester: Count | None = None
+    queue_timeout: Duration = 24 * 3600
+    launches_per_second: Count = 20
+    min_free_memory_mb: int = Field(default=256, ge=0, strict=True)
+
+    @model_validator(mode="after")
+    def _leaves_a_slot(self) -> Self:
+        if (self.reserved_urgent or 0) >= self.max_running:
+            raise ValueError("make reserved_urgent less than max_running, which includes it")
+        return self
 
 
 class Config(Section):
@@ -115,6 +135,7 @@ class Config(Section):
     rbac_dir: FilePath
     code: CodeConfig
     orchestrator: OrchestratorConfig
+    puppetdb: PuppetDbConfig | None = None
     bolt: BoltConfig = BoltConfig()
     limits: LimitsConfig = LimitsConfig()
     _file: Path = PrivateAttr()
@@ -126,6 +147,10 @@ class Config(Section):
         if config.state_dir.resolve().is_relative_to(config.code.environments_dir.resolve()):
             raise config.error("state_dir", "it is inside code.environments_dir; move it out")
         return config
+
+    @property
+    def runs_dir(self) -> Path:
+        return self.state_dir / "runs"
 
     def error(self, key: str, problem: object) -> ConfigError:
         """Build the error for a key whose value is well formed but does not work."""

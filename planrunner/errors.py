@@ -52,6 +52,10 @@ class ConflictError(RefusedError):
     """The request contradicts what has already happened."""
 
 
+class BusyError(RefusedError):
+    """A limit is reached. The same request may work later."""
+
+
 class UnavailableError(RefusedError):
     """The same request may work later."""
 

@@ -1,10 +1,24 @@
 """The service's own log: JSON lines, or aligned text on a terminal."""
 
 import logging
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import TextIO
 
 import structlog
 from structlog.typing import Processor
+
+
+@dataclass(frozen=True)
+class _Writer:
+    stream: TextIO
+
+    def info(self, line: str) -> None:
+        with suppress(OSError):  # a full disk under the log must not end a run
+            self.stream.write(line + "\n")
+            self.stream.flush()
+
+    warning = error = exception = info
 
 
 def configure_logging(stream: TextIO) -> None:
@@ -23,7 +37,7 @@ def configure_logging(stream: TextIO) -> None:
     structlog.configure(
         processors=[*shared, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(stream),
+        logger_factory=lambda *_: _Writer(stream),
     )
     libraries = logging.StreamHandler(stream)
     libraries.setFormatter(

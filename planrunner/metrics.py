@@ -24,6 +24,7 @@ _FINISHED = "planrunner_runs_finished_total"
 _TIMEOUTS = "planrunner_timeouts_total"
 _QUEUE_WAIT = "planrunner_queue_wait_seconds"
 _DURATION = "planrunner_run_duration_seconds"
+_TIMEOUT_KINDS = {State.TIMED_OUT: "run", State.EXPIRED: "queue"}
 
 # Tallies are stored by bucket: a bound that is dropped from here loses its count.
 _BUCKETS = (0.1, 0.5, 1, 2.5, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, math.inf)
@@ -45,8 +46,8 @@ def run_started(wrapper: str, waited: float) -> Tallies:
 def run_finished(wrapper: str, state: State, duration: float | None) -> Tallies:
     """`duration` is None for a run that never started."""
     tallies = {Series(_FINISHED, wrapper, state): 1.0}
-    if state is State.TIMED_OUT:
-        tallies[Series(_TIMEOUTS, wrapper, "run")] = 1
+    if state in _TIMEOUT_KINDS:
+        tallies[Series(_TIMEOUTS, wrapper, _TIMEOUT_KINDS[state])] = 1
     if duration is not None:
         tallies.update(_observation(_DURATION, wrapper, duration))
     return tallies
@@ -98,7 +99,9 @@ class _Snapshot(Collector):
         yield self._histogram(_QUEUE_WAIT, "Time from a run's submit to its start.")
         yield self._histogram(_DURATION, "Time from a run's start to its end.")
         yield self._counter(_FINISHED, "Runs that ended.", "state", [s for s in State if s.final])
-        yield self._counter(_TIMEOUTS, "Time limits that ran out.", "kind", ["run"])
+        yield self._counter(
+            _TIMEOUTS, "Time limits that ran out.", "kind", [*_TIMEOUT_KINDS.values()]
+        )
 
     def _tally(self, metric: str, wrapper: str, label: str) -> float:
         return self.figures.tallies.get(Series(metric, wrapper, label), 0)

@@ -1,6 +1,6 @@
 """The records that every layer shares, and the one table of legal run transitions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal
@@ -51,6 +51,18 @@ class Outcome(StrEnum):
     UNTOUCHED = "untouched"
 
 
+def overall(outcomes: Iterable[Outcome]) -> Outcome:
+    """Sum up a node's jobs, oldest first.
+
+    The last one counts, since plans poll and retry; but no later job settles one still in doubt.
+    """
+    touched = [outcome for outcome in outcomes if outcome is not Outcome.UNTOUCHED]
+    for doubt in (Outcome.RUNNING, Outcome.UNKNOWN):
+        if doubt in touched:
+            return doubt
+    return touched[-1] if touched else Outcome.UNTOUCHED
+
+
 class JobState(StrEnum):
     """Where a job stands. `refused` means that PE provably never took it."""
 
@@ -58,9 +70,27 @@ class JobState(StrEnum):
     RUNNING = "running"
     FINISHED = "finished"
     FAILED = "failed"
+    STOPPING = "stopping"
     STOPPED = "stopped"
     REFUSED = "refused"
     UNKNOWN = "unknown"
+
+    @property
+    def ended(self) -> bool:
+        """Whether it is known that nothing of the job runs any longer."""
+        return self in (JobState.FINISHED, JobState.FAILED, JobState.STOPPED, JobState.REFUSED)
+
+
+class Priority(StrEnum):
+    LOW = "low"
+    NORMAL = "normal"
+    HIGH = "high"
+    URGENT = "urgent"
+
+    @property
+    def rank(self) -> int:
+        """The number that is stored, and that orders the queue."""
+        return {"low": 10, "normal": 20, "high": 30, "urgent": 40}[self]
 
 
 class Record(BaseModel):
@@ -81,9 +111,79 @@ class Job(Record):
     number: int = Field(description="Counts from 1 within the run.")
     task: str
     state: JobState
-    pe_job: str | None = Field(None, description="The job's id in PE.")
-    plan_job: str | None = Field(None, description="The id of the PE plan job that holds it.")
+    pe_job: str | None = Field(default=None, description="The job's id in PE.")
+    plan_job: str | None = Field(
+        default=None, description="The id of the PE plan job that holds it."
+    )
     nodes: dict[str, Outcome]
+    drift: list[str] = Field(
+        default=[], description="The task's files that differed in the live code when it was sent."
+    )
+    force_tried: bool = Field(default=False, description="Whether PE was asked for a forced stop.")
+
+    @property
+    def busy_nodes(self) -> list[str]:
+        """The nodes on which it may still be running."""
+        doubtful = () if self.state.ended else (Outcome.RUNNING, Outcome.UNKNOWN)
+        return [node for node, outcome in self.nodes.items() if outcome in doubtful]
+
+    def changed(self, state: JobState, news: Mapping[str, Outcome], unfinished: Outcome) -> "Job":
+        """Take in news of its nodes. Those that have not ended become `unfinished`."""
+        latest = {node: news.get(node, outcome) for node, outcome in self.nodes.items()}
+        nodes = {
+            node: unfinished if now is Outcome.RUNNING else now for node, now in latest.items()
+        }
+        return self.model_copy(update={"state": state, "nodes": nodes})
+
+
+class Wait(Record):
+    """What a run waits for."""
+
+    kind: Literal[
+        "freeze",
+        "wrapper_limit",
+        "requester_limit",
+        "node_lock",
+        "worker",
+        "orchestrator",
+        "memory",
+        "slot",
+        "turn",
+    ]
+    detail: str
+    holder: str | None = Field(default=None, description="For a node lock, the run that has it.")
+
+
+class Freeze(Record):
+    """A stop on runs and their jobs. Null for `wrapper` or `environment` means every one."""
+
+    wrapper: str | None
+    environment: str | None
+    reason: str
+    user: str
+    created_at: datetime
+
+    def describe(self) -> str:
+        what = f"wrapper {self.wrapper}" if self.wrapper else "everything"
+        where = f" in environment {self.environment}" if self.environment else ""
+        return f"{self.user} froze {what}{where}: {' '.join(self.reason.split())}"
+
+
+class Lock(Record):
+    """An exclusive run's hold on a node."""
+
+    node: str
+    run: str
+    wrapper: str
+    requester: str
+    state: State = Field(description="The run's. If final, a job may still be busy on the node.")
+    created_at: datetime
+
+    def describe(self) -> str:
+        held = f"{self.node} is locked by run {self.run} ({self.wrapper}, for {self.requester})"
+        if not self.state.final:
+            return held
+        return f"{held}, which is {self.state} but may still have a task running there"
 
 
 class RunSummary(Record):
@@ -102,6 +202,12 @@ class RunSummary(Record):
     started_at: datetime | None
     finished_at: datetime | None
     node_counts: dict[Outcome, int]
+    queue_position: int | None = Field(
+        default=None, description="While queued: its place in the order of turns, from 1."
+    )
+    waiting_for: Wait | None = Field(
+        default=None, description="Set while it is queued, or running under a freeze."
+    )
 
 
 class Run(RunSummary):
@@ -111,6 +217,8 @@ class Run(RunSummary):
     error: RunError | None
     nodes: dict[str, Outcome]
     jobs: list[Job]
+    plan_jobs: list[str] = Field(description="The ids of its plan jobs in PE.")
+    drift: list[str] = Field(description="The tasks whose live files were not the revision's.")
 
 
 class Event(Record):
@@ -129,6 +237,10 @@ class Terms(Record):
     node_patterns: list[str]
     max_nodes: int | None
     tasks: list[str] | None
+    priority: Priority = Priority.NORMAL
+    max_concurrent: int | None = None
+    exclusive: bool = False
+    on_drift: Literal["warn", "fail"] = "warn"
 
 
 class PlanInput(Record):
@@ -142,6 +254,7 @@ class Claim(Record):
     """A run that one worker has been given to start."""
 
     id: str
+    wrapper: str
     requester: str
     environment: str
     revision: str
@@ -163,7 +276,7 @@ class Environment(Record):
 
     name: str
     revision: str | None = Field(None, description="Null until the first publish.")
-    commit: str | None = Field(None, description="The signature in r10k's marker, if any.")
+    commit: str | None = Field(default=None, description="The signature in r10k's marker, if any.")
     published_at: datetime | None = None
     publishing_since: datetime | None = Field(None, description="Set while new code is on its way.")
     error: str | None = Field(None, description="Why the live code is not published.")

@@ -1,32 +1,42 @@
 """Putting the service together from its config, and taking it apart on a signal."""
 
 import asyncio
+import errno
 import os
 import resource
 import signal
+import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 
 import structlog
 
-from planrunner.bolt.command import find_bolt
+from planrunner.bolt.command import bolts_ruby, find_bolt
+from planrunner.bolt.launcher import Launcher
+from planrunner.bolt.parent import Recipe
 from planrunner.bolt.plain import PlainLauncher
+from planrunner.bolt.warm import WarmLauncher
 from planrunner.code.capture import Capturer
 from planrunner.code.copier import Copier
 from planrunner.code.live import list_environments
 from planrunner.code.revisions import Revisions
 from planrunner.config import Config
-from planrunner.errors import PlanrunnerError
-from planrunner.pe.https import open_session
+from planrunner.errors import ConfigError, PlanrunnerError
+from planrunner.model import Priority
+from planrunner.pacing import Pacer
+from planrunner.pe.connection import Connection
 from planrunner.pe.orchestrator import Orchestrator
+from planrunner.pe.puppetdb import PuppetDb
 from planrunner.pe.token import read_secret, read_token
 from planrunner.periodic import repeating
+from planrunner.policy.admission import reserved_slots
 from planrunner.policy.rules import Policy, load_policy
-from planrunner.runs import reap
 from planrunner.runs.context import Context
-from planrunner.store import environments, tokens
+from planrunner.runs.upkeep import keeping_up
+from planrunner.store import environments, tokens, workers
 from planrunner.store.database import Database
 from planrunner.store.vault import Vault
 from planrunner.web import server
@@ -36,6 +46,8 @@ from planrunner.worker.supervisor import Equipment
 from planrunner.worker.worker import Worker, new_worker_id
 
 log = structlog.get_logger()
+
+_HAND_OVER_LIMIT = 15.0
 
 
 @dataclass(frozen=True)
@@ -64,23 +76,18 @@ async def run_until_signalled(config: Config, *, api: bool, worker: bool) -> Non
 @asynccontextmanager
 async def started(config: Config, *, api: bool, worker: bool) -> AsyncIterator[Service]:
     """Run the API, a worker, or both. Raises ConfigError before it claims or accepts anything."""
-    policy = read_policy(config) if api else None
+    policy = read_policy(config)
     async with AsyncExitStack() as stack:
         with _blaming(config, "state_dir", "choose a folder that this user can write"):
             database = await stack.enter_async_context(Database.open(config.state_dir))
             vault = Vault(config.state_dir)
-        runner = await _worker(config, database, vault, stack) if worker else None
-        url = None
-        if policy:
-            context = Context(database, policy, vault, config.code.submit_wait)
-            with _blaming(config, "listen", "choose a free port on one of this host's addresses"):
-                url = await stack.enter_async_context(server.listening(context, config.listen))
-            log.info("api_listening", url=url, wrappers=len(policy.wrappers))
+        context = Context(database, policy, vault, config.code.submit_wait, config.limits)
+        runner = await _worker(config, context, stack) if worker else None
+        url = await _api(config, context, stack, runner) if api else None
         if runner:  # entered last, so that the API stays up while it drains
             await stack.enter_async_context(runner.working())
         else:
-            reaper = reap.Reaper(database, only_without_workers=True)
-            await stack.enter_async_context(repeating(reaper.step, reap.PAUSE))
+            await _stand_in_for_workers(config, database, stack)
         yield Service(url, runner)
 
 
@@ -91,38 +98,110 @@ def read_policy(config: Config) -> Policy:
     return load_policy(config.rbac_dir)
 
 
+@asynccontextmanager
+async def database_on_host(config: Config) -> AsyncIterator[Database]:
+    """Open the service's database for a command."""
+    async with AsyncExitStack() as stack:
+        with _blaming(config, "state_dir", "run this as the service's user"):
+            database = await stack.enter_async_context(Database.open(config.state_dir))
+        yield database
+
+
 async def create_token(config: Config, user: str) -> str:
-    with _blaming(config, "state_dir", "run this as the service's user"):
-        async with Database.open(config.state_dir) as database:
-            return await database.write(tokens.create, user)
+    async with database_on_host(config) as database:
+        return await database.write(tokens.create, user)
 
 
-async def _worker(
-    config: Config, database: Database, vault: Vault, stack: AsyncExitStack
-) -> Worker:
-    code = config.code
+async def _api(
+    config: Config, context: Context, stack: AsyncExitStack, worker: Worker | None
+) -> str:
+    """Serve the API. A draining `serve` keeps its port until the next `serve` asks for it."""
+    address, database = f"{socket.gethostname()} {config.listen}", context.database
+    listener = await stack.enter_async_context(AsyncExitStack())
+
+    async def peers(*, draining: bool) -> bool:
+        living = (await database.read(workers.living)).values()
+        return any((peer.address, peer.draining) == (address, draining) for peer in living)
+
+    async def give_way() -> None:
+        if worker and worker.draining and await peers(draining=False):
+            await listener.aclose()
+
+    deadline = time.monotonic() + _HAND_OVER_LIMIT
+    with _blaming(config, "listen", "choose a free port on one of this host's addresses"):
+        while True:
+            try:
+                url = await listener.enter_async_context(server.listening(context, config.listen))
+                break
+            except OSError as error:
+                in_use = error.errno == errno.EADDRINUSE and time.monotonic() < deadline
+                if not (worker and in_use and await peers(draining=True)):
+                    raise
+                await worker.claim_address(address)
+                await asyncio.sleep(0.1)
+    if worker and config.listen.port:
+        await worker.claim_address(address)
+        await stack.enter_async_context(repeating(give_way, 0.2))
+    log.info("api_listening", url=url, wrappers=len(context.policy.wrappers))
+    return url
+
+
+async def _stand_in_for_workers(config: Config, database: Database, stack: AsyncExitStack) -> None:
+    async def none_lives() -> bool:
+        return not await database.read(workers.living)
+
+    pe = None
+    try:
+        pe = Orchestrator(await _connection(config, stack))
+    except ConfigError as error:
+        effect = "while no worker lives, the PE jobs of lost runs are not stopped"
+        log.warning("api_without_pe", why=str(error), effect=effect)
+    await stack.enter_async_context(keeping_up(database, config.limits, pe, none_lives))
+
+
+async def _worker(config: Config, context: Context, stack: AsyncExitStack) -> Worker:
+    code, limits, database = config.code, config.limits, context.database
     if not await database.read(environments.known):  # once there are revisions, they still serve
         with _blaming(config, "code.environments_dir"):
             _require_environments(config)
-    with _blaming(config, "bolt.command"):
-        launcher = PlainLauncher(find_bolt(config.bolt.command), config.bolt.env)
+    connection = await _connection(config, stack)
     revisions = Revisions(config.state_dir / "revisions")
     equipment = Equipment(
         worker=new_worker_id(),
+        config=config,
         database=database,
-        vault=vault,
+        vault=context.vault,
         revisions=revisions,
-        runs_dir=config.state_dir / "runs",
-        launcher=launcher,
+        launcher=await _launcher(config, stack),
+        launches=Pacer(limits.launches_per_second),
         gateway=Gateway(),
-        pe=await _orchestrator(config, stack),
+        pe=Orchestrator(connection),
+        puppetdb=PuppetDb(config.puppetdb.url, connection) if config.puppetdb else None,
     )
     copier = Copier(Capturer(code.environments_dir, code.base_modules, config.state_dir, revisions))
     stack.push_async_callback(copier.close)
-    log.info("bolt_found", command=str(launcher.command), launcher="plain")
-    return Worker(
-        equipment, Publisher(code, database, revisions, copier), config.limits.max_running
-    )
+    urgent = any(each.priority is Priority.URGENT for each in context.policy.wrappers.values())
+    reserved = reserved_slots(limits.reserved_urgent, limits.max_running, urgent)
+    standing = workers.Standing(capacity=limits.max_running, reserved=reserved)
+    return Worker(equipment, Publisher(code, database, revisions, copier), standing)
+
+
+async def _launcher(config: Config, stack: AsyncExitStack) -> Launcher:
+    settings = config.bolt
+    with _blaming(config, "bolt.command"):
+        plain = PlainLauncher(find_bolt(settings.command))
+    log.info("bolt_found", command=str(plain.command), launcher=settings.launcher)
+    if settings.launcher == "plain":
+        return plain
+    with _blaming(config, "bolt.ruby"):
+        argv = bolts_ruby(plain.command, settings.ruby)
+    recipe = Recipe(argv, settings.env, config.runs_dir, config.orchestrator.cacert)
+    warm = WarmLauncher(recipe, plain if settings.launcher == "auto" else None)
+    stack.push_async_callback(warm.close)
+    if settings.launcher == "warm":
+        with _blaming(config, "bolt.launcher", "check bolt.command and bolt.ruby"):
+            await warm.prepare()
+    return warm
 
 
 def _require_environments(config: Config) -> None:
@@ -133,7 +212,7 @@ def _require_environments(config: Config) -> None:
         raise PlanrunnerError(f"{error}; {mend}") from error
 
 
-async def _orchestrator(config: Config, stack: AsyncExitStack) -> Orchestrator:
+async def _connection(config: Config, stack: AsyncExitStack) -> Connection:
     settings = config.orchestrator
     if settings.renew:
         with _blaming(config, "orchestrator.renew.password_file"):
@@ -143,8 +222,7 @@ async def _orchestrator(config: Config, stack: AsyncExitStack) -> Orchestrator:
             read_token(settings.token_file)
     mend = f"let {settings.cacert} be a readable PEM copy of Puppet's CA certificate"
     with _blaming(config, "orchestrator.cacert", mend):
-        session = await stack.enter_async_context(open_session(settings.cacert))
-    return Orchestrator(settings, session)
+        return await stack.enter_async_context(Connection.open(settings))
 
 
 @contextmanager

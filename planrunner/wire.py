@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, field_validator
 
-from planrunner.model import Environment, Record, RunSummary, State
+from planrunner.model import Environment, Freeze, Lock, Priority, Record, RunSummary, State
 
 IDEMPOTENCY_KEY = r"[ -~]{1,255}"
 
 Name = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[^\x00-\x1f]*$")]
+Reason = Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")]
 
 
 class Request(BaseModel):
@@ -21,7 +22,11 @@ class RunRequest(Request):
     wrapper: Name
     params: dict[str, Any] = Field(default_factory=dict, description="The wrapper's parameters.")
     environment: Name | None = Field(default=None, description="Default: the wrapper's first.")
-    reason: Annotated[str, Field(max_length=2000, pattern=r"^[^\x00]*$")] | None = None
+    reason: Reason | None = None
+
+
+class CancelRequest(Request):
+    force: StrictBool = Field(default=False, description="Also end tasks that have begun.")
 
 
 class RunQuery(Request):
@@ -56,6 +61,9 @@ class WrapperInfo(Record):
     nodes: list[str] = Field(description="Patterns for the nodes that a run may touch.")
     max_nodes: int | None
     timeout_seconds: float
+    priority: Priority
+    max_concurrent: int | None
+    exclusive: bool
 
 
 class WrapperList(Record):
@@ -82,6 +90,47 @@ class CodeManagerHook(BaseModel):
 class EnvironmentList(Record):
     items: list[Environment]
     announced: bool = Field(description="Whether an announced deploy has yet to be dealt with.")
+
+
+class FreezeRequest(Request):
+    """Without `wrapper` and `environment`, it covers everything."""
+
+    reason: Reason
+    wrapper: Name | None = None
+    environment: Name | None = None
+    cancel: StrictBool = Field(default=False, description="End the runs instead of holding them.")
+
+    @field_validator("reason")
+    @classmethod
+    def _says_something(cls, reason: str) -> str:
+        if not reason.strip():
+            raise ValueError("say why, for the people whose runs it holds")
+        return reason
+
+
+class ThawRequest(Request):
+    """It lifts the freeze that has exactly this `wrapper` and `environment`."""
+
+    wrapper: Name | None = None
+    environment: Name | None = None
+    all: StrictBool = Field(default=False, description="Lift every freeze.")
+    cancel: StrictBool = Field(default=False, description="End the held runs instead.")
+
+
+class FreezeList(Record):
+    items: list[Freeze]
+    running: int = Field(description="Running runs that get no further job.")
+    queued: int = Field(description="Queued runs that do not start.")
+    cancelled: list[str] = Field(description="The runs that this request cancelled.")
+
+
+class LockList(Record):
+    items: list[Lock]
+
+
+class UnlockRequest(Request):
+    nodes: list[Name] = Field(min_length=1)
+    reason: Reason | None = None
 
 
 class Status(Record):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from planrunner.errors import ConfigError, suggest
 
@@ -30,6 +30,8 @@ _MENDS = {
 
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 """A list of names. One name may stand without brackets."""
+
+Count = Annotated[int, Field(ge=1, le=2**31 - 1, strict=True)]
 
 
 class _UnknownKeyError(ValueError):

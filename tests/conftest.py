@@ -23,14 +23,21 @@ async def lab(site):
 
 @pytest.fixture
 async def real_lab(site):
-    async with Lab(site, real_bolt(), "puppet_plans") as lab:
+    """A lab on real Bolt, started warm."""
+    async with Lab(site, real_bolt(), "puppet_plans", "warm") as lab:
+        yield lab
+
+
+@pytest.fixture(params=["warm", "plain"])
+async def each_real_lab(request, site):
+    async with Lab(site, real_bolt(), "puppet_plans", request.param) as lab:
         yield lab
 
 
 @pytest.fixture(params=["stand-in", "real-bolt"])
 async def either_lab(request, site):
     if request.param == "real-bolt":
-        lab = Lab(site, real_bolt(), "puppet_plans")
+        lab = Lab(site, real_bolt(), "puppet_plans", "warm")
     else:
         lab = Lab(site, standin.install(site.root), "yaml_plans")
     async with lab:

@@ -29,7 +29,7 @@ PATIENCE = 60
 ROLES = {
     "helpdesk": {"users": ["helpdesk1", "helpdesk2"]},
     "auditor": {"users": ["auditor"], "can": ["view_all"]},
-    "admin": {"users": ["admin"], "can": ["view_all", "cancel_any", "publish_code"]},
+    "admin": {"users": ["admin"], "can": ["view_all", "cancel_any", "freeze", "publish_code"]},
 }
 TARGETS = {"targets": {"type": "TargetSpec"}}
 WRAPPERS = {
@@ -119,8 +119,9 @@ class Hold:
 class Lab(AsyncExitStack):
     command = (sys.executable, "-m", "planrunner")
 
-    def __init__(self, site, bolt, plans):
+    def __init__(self, site, bolt, plans, launcher="plain"):
         super().__init__()
+        self.launcher = launcher
         self.site, self.pe, self.bolt = site, site.simulator, bolt
         self.live = site.environments / "production"
         self.state = site.root / "state"
@@ -150,7 +151,8 @@ class Lab(AsyncExitStack):
 
     async def configure(self, **sections):
         sections["code"] = {"poll_interval": 0.1, "quiet_period": 0.2} | sections.get("code", {})
-        sections.setdefault("bolt", {"command": str(self.bolt)})
+        bolt = {"command": str(self.bolt), "launcher": self.launcher}
+        sections["bolt"] = bolt | sections.get("bolt", {})
         self.config_file = self.site.write_config(**sections)
         self.config = Config.load(self.config_file)
         for user in {"admin", "helpdesk1", "helpdesk2", "auditor", "nobody"} - set(self.tokens):

@@ -1,26 +1,42 @@
 """The contract between a worker and whatever starts Bolt for it."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
+
+from planrunner.bolt.ends import Ends
 
 
 @dataclass(frozen=True)
-class Launch:
-    """One run of one plan."""
+class Invocation:
+    """One Bolt command."""
 
-    plan: str
-    params: Mapping[str, Any] = field(repr=False)
+    arguments: Sequence[str]
     folder: Path
-    """Where the generated project goes. It must not exist, and is removed afterwards."""
-    modulepath: Sequence[Path]
-    hiera_config: Path | None
-    environment: str
-    gateway_url: str
-    gateway_token: str = field(repr=False)
-    timeout: float
+    env: Mapping[str, str]
+    stdin: bytes = field(default=b"", repr=False)
+
+
+@dataclass(frozen=True)
+class Child:
+    """A started Bolt, which leads its own process group."""
+
+    pid: int
+    exit_code: Callable[[], Awaitable[int]]
+    """Call it once. The code is negative for a signal."""
+    many_connections: bool = False
+    """Whether Bolt can have a request open for each of its parallel steps. It usually has five."""
+    caveat: str | None = None
+    """What the run's log should say about how it was started."""
+
+
+class Launcher(Protocol):
+    async def prepare(self) -> None:
+        """Get ready for the next start. Raises OSError or PlanrunnerError if it would fail."""
+
+    async def spawn(self, invocation: Invocation, ends: Ends) -> Child:
+        """Start Bolt on `ends`, at most once. Raises OSError or PlanrunnerError."""
 
 
 @dataclass(frozen=True)
@@ -28,22 +44,8 @@ class Exit:
     code: int
     """Negative for a signal."""
     stdout: bytes = field(repr=False)
+    """The last line that Bolt printed, where it puts its result."""
     stdout_size: int
-    """More than `len(stdout)` if it was cut."""
+    """More than `len(stdout)` if that line was cut."""
     stderr_tail: bytes = field(repr=False)
-
-
-class BoltProcess(Protocol):
-    async def wait(self) -> Exit:
-        """Return once Bolt has ended. Cancelling the wait leaves Bolt running."""
-
-    async def stop(self) -> None:
-        """End Bolt's whole process group: TERM, then KILL."""
-
-    def read_log(self) -> bytes:
-        """Return some of what Bolt's logger has written since the last call, or nothing."""
-
-
-class Launcher(Protocol):
-    def start(self, launch: Launch) -> AbstractAsyncContextManager[BoltProcess]:
-        """Start Bolt once; never retry. Leaving the block ends it and removes its project."""
+    stderr_size: int

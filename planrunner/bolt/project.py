@@ -1,74 +1,123 @@
 """The Bolt project that is generated for each run."""
 
+import asyncio
+import json
 import math
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from planrunner.bolt.launcher import Launch
+from planrunner.bolt.ends import LOG_LINK
+from planrunner.bolt.launcher import Invocation
+from planrunner.errors import PlanrunnerError
 
 
-def write_project(launch: Launch, log_path: str) -> None:
-    folder = launch.folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    for private in (folder, folder / "home", folder / "tmp"):
-        private.mkdir(mode=0o700)
-    (folder / "token").touch(mode=0o600)
-    (folder / "token").write_text(launch.gateway_token)
-    (folder / "ca.pem").touch()  # Bolt wants a file here even for plain HTTP
-    _write_yaml(folder / "bolt-project.yaml", _project(launch, log_path))
-    _write_yaml(folder / "inventory.yaml", _inventory(launch))
+@dataclass(frozen=True)
+class Link:
+    """How Bolt reaches the gateway."""
+
+    url: str
+    token: str = field(repr=False)
+    cacert: Path
+    """Bolt wants a certificate even for plain HTTP."""
+    environment: str
+    timeout: float
 
 
-def arguments(launch: Launch) -> list[str]:
-    """Return Bolt's arguments. Only the plan's name and the folder vary; values go on stdin."""
-    output = ["--format", "json", "--no-color"]
-    return ["plan", "run", launch.plan, "--project", str(launch.folder), *output, "--params", "-"]
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    modulepath: Sequence[Path]
+    extra_env: Mapping[str, str]
+    hiera_config: Path | None = None
+    link: Link | None = None
+    """Without one, Bolt can only show plans."""
 
+    @asynccontextmanager
+    async def written(self) -> AsyncIterator["Project"]:
+        """Create the folder, and remove it afterwards. Raises PlanrunnerError."""
+        try:
+            try:
+                await asyncio.to_thread(self._write)
+            except OSError as error:
+                raise PlanrunnerError(f"cannot write Bolt's project: {error}") from error
+            yield self
+        finally:
+            await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
-def environment(launch: Launch, extra: Mapping[str, str]) -> dict[str, str]:
-    """Return Bolt's whole environment. BOLT_PROJECT, or files in HOME, would beat the project."""
-    return {
-        "PATH": os.environ.get("PATH", os.defpath),
-        "LANG": "C.UTF-8",
-        **extra,
-        "HOME": str(launch.folder / "home"),
-        "TMPDIR": str(launch.folder / "tmp"),
-        "BOLT_DISABLE_ANALYTICS": "true",
-    }
+    def plan_run(self, plan: str, params: Mapping[str, Any]) -> Invocation:
+        """Only the plan's name and the folder vary in the arguments; values go on stdin."""
+        arguments = [*self.arguments("run", plan), "--params", "-"]
+        return Invocation(arguments, self.folder, self.env, json.dumps(params).encode())
 
+    def plan_show(self, plan: str) -> Invocation:
+        return Invocation(self.arguments("show", plan), self.folder, self.env)
 
-def _project(launch: Launch, log_path: str) -> dict[str, Any]:
-    project = {
-        "modulepath": [str(folder) for folder in launch.modulepath],
-        "analytics": False,
-        "save-rerun": False,
-        "log": {
-            "console": {"level": "fatal"},
-            "bolt-debug.log": "disable",
-            log_path: {"level": "info", "append": True},
-        },
-    }
-    if launch.hiera_config:
-        project["hiera-config"] = str(launch.hiera_config)
-    return project
+    def arguments(self, action: str, plan: str) -> list[str]:
+        output = ["--format", "json", "--no-color"]
+        return ["plan", action, plan, "--project", str(self.folder), *output]
 
+    @property
+    def env(self) -> dict[str, str]:
+        """Bolt's whole environment. BOLT_PROJECT, or files in HOME, would beat the project."""
+        return {
+            "PATH": os.environ.get("PATH", os.defpath),
+            "LANG": "C.UTF-8",
+            **self.extra_env,
+            "HOME": str(self.folder / "home"),
+            "TMPDIR": str(self.folder / "tmp"),
+            "BOLT_DISABLE_ANALYTICS": "true",
+        }
 
-def _inventory(launch: Launch) -> dict[str, Any]:
-    beyond_the_run = math.ceil(launch.timeout) + 60  # only the run's own timeout ends a wait
-    pcp = {
-        "service-url": launch.gateway_url,
-        "token-file": str(launch.folder / "token"),
-        "cacert": str(launch.folder / "ca.pem"),
-        "task-environment": launch.environment,
-        "job-poll-interval": 1,
-        "job-poll-timeout": beyond_the_run,
-        "read-timeout": beyond_the_run,
-    }
-    return {"config": {"transport": "pcp", "pcp": pcp}}
+    def _write(self) -> None:
+        folder = self.folder
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        for private in (folder, folder / "home", folder / "tmp"):
+            private.mkdir(mode=0o700)
+        settings: dict[str, Any] = {
+            "modulepath": [str(path) for path in self.modulepath],
+            "analytics": False,
+            "save-rerun": False,
+            "log": {
+                "console": {"level": "fatal"},
+                "bolt-debug.log": "disable",
+                LOG_LINK: {"level": "info", "append": True},
+            },
+        }
+        if self.hiera_config:
+            settings["hiera-config"] = str(self.hiera_config)
+        if self.link:
+            settings["puppetdb"] = self._write_link(self.link)
+        _write_yaml(folder / "bolt-project.yaml", settings)
+
+    def _write_link(self, link: Link) -> dict[str, Any]:
+        """Point PCP at the gateway, and return the settings that do so for PuppetDB."""
+        token, cacert = self.folder / "token", str(link.cacert)
+        token.touch(mode=0o600)
+        token.write_text(link.token)
+        beyond_the_run = math.ceil(link.timeout) + 60  # only the run's own timeout ends a wait
+        pcp = {
+            "service-url": link.url,
+            "token-file": str(token),
+            "cacert": cacert,
+            "task-environment": link.environment,
+            "job-poll-interval": 1,
+            "job-poll-timeout": beyond_the_run,
+            "read-timeout": beyond_the_run,
+        }
+        _write_yaml(self.folder / "inventory.yaml", {"config": {"transport": "pcp", "pcp": pcp}})
+        return {
+            "server_urls": [link.url],
+            "token": str(token),
+            "cacert": cacert,
+            "read_timeout": beyond_the_run,
+        }
 
 
 def _write_yaml(path: Path, content: Mapping[str, Any]) -> None:

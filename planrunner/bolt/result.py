@@ -10,10 +10,15 @@ from planrunner.errors import PlanrunnerError
 from planrunner.printable import printable
 
 _NODE_RESULT = {"target", "action", "status", "value"}
+_MAX_DEPTH = 128  # Bolt itself stops at 100
 
 
 class NoResultError(PlanrunnerError):
     """Bolt ended without saying how the plan went."""
+
+
+class CutResultError(NoResultError):
+    """Bolt said it at more length than we keep."""
 
 
 def read_value(ended: Exit) -> Any:
@@ -21,22 +26,24 @@ def read_value(ended: Exit) -> Any:
     if ended.code < 0:
         raise NoResultError(f"Bolt was killed: {signal.strsignal(-ended.code)}")
     if ended.stdout_size > len(ended.stdout):
-        raise NoResultError(
-            f"Bolt exited with {ended.code}, but its result of {ended.stdout_size:,} bytes is over"
-            f" the limit of {len(ended.stdout):,} and was not read"
+        raise CutResultError(
+            f"Bolt's output of {ended.stdout_size:,} bytes is over the cap of {len(ended.stdout):,}"
         )
-    # The result is one line, and the last: a plan's Ruby functions may print before it.
-    last_line = ended.stdout.rstrip().rpartition(b"\n")[2]
     try:
-        return json.loads(last_line.decode(errors="replace"))
+        return _storable(json.loads(ended.stdout.decode(errors="replace"), parse_constant=str), 1)
     except (ValueError, RecursionError):
-        raise NoResultError(f"Bolt exited with {ended.code} and printed no result") from None
+        message = f"Bolt exited with {ended.code}, and printed no whole JSON result"
+        raise NoResultError(message) from None
 
 
 def last_words(ended: Exit) -> str:
     """Return the end of Bolt's output, where Ruby reports a crash and Bolt a bad project."""
-    text = ended.stderr_tail + (ended.stdout if len(ended.stdout) < 2000 else b"")
-    return printable(text.decode(errors="replace")).strip()
+    cut = ended.stderr_size - len(ended.stderr_tail)
+    # The first line of a cut tail may start in the middle of a secret.
+    tail = ended.stderr_tail.partition(b"\n")[2] if cut else ended.stderr_tail
+    note = f"[{ended.stderr_size - len(tail):,} earlier bytes were cut]\n" if cut else ""
+    text = tail + (ended.stdout if ended.stdout_size < 2000 else b"")
+    return note + printable(text.decode(errors="replace")).strip()
 
 
 def failed_targets(value: Any) -> Iterator[str]:
@@ -47,3 +54,16 @@ def failed_targets(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from failed_targets(item)
+
+
+def _storable(value: Any, depth: int) -> Any:
+    """Replace half surrogate pairs, which JSON can spell and UTF-8 cannot."""
+    if depth > _MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {_storable(key, depth): _storable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_storable(item, depth + 1) for item in value]
+    if isinstance(value, str) and not value.isascii():
+        return value.encode(errors="replace").decode()
+    return value

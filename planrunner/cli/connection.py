@@ -6,15 +6,17 @@ import os
 import re
 import ssl
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import click
 from pydantic import ValidationError
 
+from planrunner import wire
 from planrunner.cli.exits import Exit
 from planrunner.client import Client, ServiceError, UnreachableError
-from planrunner.errors import PlanrunnerError
+from planrunner.errors import PlanrunnerError, UnavailableError
 from planrunner.printable import printable
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -45,28 +47,62 @@ _OPTIONS = (
 )
 
 
-def client_command(command: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
+_CONFIG = click.option(
+    "--config",
+    "-c",
+    type=click.Path(path_type=Path),
+    help="Do not use the API: write to the database that this service config names.",
+)
+
+Command = Callable[..., Awaitable[int | None]]
+
+
+class Freezer(Protocol):
+    """The API's client, or the database itself."""
+
+    async def freeze(self, request: wire.FreezeRequest) -> wire.FreezeList: ...
+
+    async def thaw(self, request: wire.ThawRequest) -> wire.FreezeList: ...
+
+    async def freezes(self) -> wire.FreezeList: ...
+
+
+def client_command(command: Command, hint: str = "") -> Callable[..., None]:
     """Make a click callback of `async def command(client, as_json, ...)` and its exit code."""
 
-    async def connected(url: str, token: str, cacert: Path | None, **arguments: Any) -> int | None:
-        async with Client(url, token, _tls(cacert)) as client:
-            try:
-                return await command(client, **arguments)
-            except (ServiceError, UnreachableError) as error:
-                if isinstance(error, ServiceError) and error.problem.status < 500:
-                    raise
-                click.echo(f"Error: {printable(str(error))}", err=True)
-                return Exit.UNAVAILABLE
-            except ValidationError as error:
-                fault = error.errors()[0]
-                raise PlanrunnerError(f"{fault['loc'][0]}: {fault['msg']}") from error
+    async def connected(
+        url: str, token_file: Path | None, cacert: Path | None, output: str, **arguments: Any
+    ) -> int | None:
+        service: AbstractAsyncContextManager[Freezer]
+        if config := arguments.pop("config", None):
+            from planrunner.cli.onhost import OnHost  # slow to load, and seldom needed
+
+            service = OnHost.open(config)
+        else:
+            service = Client(_url(url), _token(token_file, hint), _tls(cacert))
+        try:
+            async with service as opened:
+                return await command(opened, as_json=output == "json", **arguments)
+        except (ServiceError, UnreachableError, UnavailableError) as error:
+            if isinstance(error, ServiceError) and error.problem.status < 500:
+                raise
+            advice = hint if isinstance(error, UnreachableError) else ""
+            click.echo(f"Error: {printable(str(error))}{advice}", err=True)
+            return Exit.UNAVAILABLE
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise PlanrunnerError(f"{fault['loc'][0]}: {fault['msg']}") from error
 
     @functools.wraps(command)
-    def callback(url: str, token_file: Path | None, output: str, **arguments: Any) -> None:
-        work = connected(_url(url), _token(token_file), as_json=output == "json", **arguments)
-        click.get_current_context().exit(asyncio.run(work) or 0)
+    def callback(**arguments: Any) -> None:
+        click.get_current_context().exit(asyncio.run(connected(**arguments)) or 0)
 
     return functools.reduce(lambda function, option: option(function), _OPTIONS[::-1], callback)
+
+
+def client_or_host_command(command: Command) -> Callable[..., None]:
+    hint = ". On the service's host, --config FILE works without the API."
+    return _CONFIG(client_command(command, hint))
 
 
 def _url(url: str) -> str:
@@ -77,13 +113,13 @@ def _url(url: str) -> str:
     return url.strip()
 
 
-def _token(path: Path | None) -> str:
+def _token(path: Path | None, hint: str) -> str:
     token = os.environ.get("PLANRUNNER_TOKEN", "")
     if path:
         token = path.read_text(encoding="utf-8-sig", errors="replace")
     if not re.fullmatch(r"[!-~]+", token.strip()):
         source = path or "PLANRUNNER_TOKEN"
-        raise PlanrunnerError(f"{source} holds no token; `planrunner token create` makes one")
+        raise PlanrunnerError(f"{source} holds no token; `planrunner token create` makes one{hint}")
     return token.strip()
 
 

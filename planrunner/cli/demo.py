@@ -16,7 +16,7 @@ from planrunner import service
 from planrunner.bolt.command import NoBoltError, find_bolt
 from planrunner.cli import show
 from planrunner.client import Client
-from planrunner.config import Config
+from planrunner.config import BoltConfig, Config
 from planrunner.logs import configure_logging
 from planrunner.model import Outcome, Run, State
 from planrunner.sandbox import standin
@@ -75,8 +75,7 @@ async def _stage(root: Path, borrowed: Config | None, stand_in: bool) -> AsyncIt
         if borrowed:
             taken = {name: getattr(borrowed, name) for name in ("listen", "bolt", "limits")}
             config = config.model_copy(update=taken)
-        bolt = config.bolt.model_copy(update={"command": _choose_bolt(config, root, stand_in)})
-        config = config.model_copy(update={"bolt": bolt})
+        config = config.model_copy(update={"bolt": _choose_bolt(config, root, stand_in)})
         click.echo(f"PE: the PE simulator, at {site.simulator.url}. No real node is touched.")
         tokens = {user: await service.create_token(config, user) for user in ("admin", "helpdesk1")}
         async with service.started(config, api=True, worker=True) as started:
@@ -91,7 +90,7 @@ async def _stage(root: Path, borrowed: Config | None, stand_in: bool) -> AsyncIt
                 started.worker.cancel_runs()
 
 
-def _choose_bolt(config: Config, root: Path, stand_in: bool) -> Path:
+def _choose_bolt(config: Config, root: Path, stand_in: bool) -> BoltConfig:
     why = "as asked"
     if not stand_in:
         try:
@@ -102,9 +101,9 @@ def _choose_bolt(config: Config, root: Path, stand_in: bool) -> Path:
             why = "because no `bolt` was found"
         else:
             click.echo(f"Bolt: real Bolt, at {command}.")
-            return command
+            return config.bolt
     click.echo(f"Bolt: the Bolt stand-in, {why}. It runs only simple YAML plans.")
-    return standin.install(root)
+    return BoltConfig.model_construct(launcher="plain", command=standin.install(root))
 
 
 async def _serve(stage: _Stage) -> bool:

@@ -37,7 +37,7 @@ def serve(config: Config) -> None:
 @commands.command()
 @_config
 def api(config: Config) -> None:
-    """Run the API alone. It needs neither Bolt nor the PE token."""
+    """Run the API alone. It needs no Bolt."""
     _run(config, api=True, worker=False)
 
 

@@ -17,6 +17,7 @@ _MODULES = {
     "logs": "runs",
     "cancel": "runs",
     "wrappers": "runs",
+    **dict.fromkeys(["freeze", "thaw", "freezes", "locks", "unlock"], "control"),
     "code": "code",
     "serve": "host",
     "api": "host",

@@ -1,40 +1,55 @@
 """A run as it happens: its log, a line for each node, and on a terminal a running count."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.status import Status
 from rich.text import Text
 
 from planrunner.cli import show
-from planrunner.model import Event, Outcome
+from planrunner.model import Event, Outcome, Run, State
 
 _MOST_LINES = 20
 
 
-@contextmanager
-def live_progress(*, to_stderr: bool) -> Iterator[Callable[[Event], None]]:
-    console = Console(stderr=to_stderr, soft_wrap=True)
-    nodes: dict[str, Outcome] = {}
-    state = "queued"
+class Progress:
+    def __init__(self, console: Console, status: Status) -> None:
+        self.state: str = State.QUEUED
+        self._console = console
+        self._status = status
+        self._nodes: dict[str, Outcome] = {}
+        self._last_wait: str | None = None
 
-    def on_event(event: Event) -> None:
-        nonlocal state
+    def on_event(self, event: Event) -> None:
         if event.kind == "log":
-            console.out(event.data["text"], end="", highlight=False)
+            self._console.out(event.data["text"], end="", highlight=False)
         elif event.kind == "state":
-            state = event.data["state"]
+            self.state = event.data["state"]
         else:
             news = {node: Outcome(outcome) for node, outcome in event.data["nodes"].items()}
-            nodes.update(news)
+            self._nodes.update(news)
             for line in _node_lines(news):
-                console.print(Text.from_ansi(line))
-        counts = show.node_counts(Counter(nodes.values()))
-        status.update(Text(f"{state}: {counts}" if counts else state))
+                self._console.print(Text.from_ansi(line))
+        counts = show.node_counts(Counter(self._nodes.values()))
+        self._status.update(Text(f"{self.state}: {counts}" if counts else self.state))
 
-    with console.status(Text(state)) as status:
-        yield on_event
+    def on_wait(self, run: Run) -> None:
+        """Print each new reason for waiting. The position moves often, so it only updates."""
+        wait = run.waiting_for
+        if run.state == self.state == State.QUEUED and wait and wait.kind != "turn":
+            self._status.update(Text(f"queued, at position {run.queue_position}"))
+            if wait.detail != self._last_wait:
+                self._console.out(f"Waiting {show.wait(run)}", highlight=False)
+            self._last_wait = wait.detail
+
+
+@contextmanager
+def live_progress(*, to_stderr: bool) -> Iterator[Progress]:
+    console = Console(stderr=to_stderr, soft_wrap=True)
+    with console.status(Text(State.QUEUED)) as status:
+        yield Progress(console, status)
 
 
 def _node_lines(news: dict[str, Outcome]) -> Iterator[str]:

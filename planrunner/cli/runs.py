@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import click
 
@@ -13,10 +14,14 @@ from planrunner.cli.connection import client_command
 from planrunner.cli.exits import Exit
 from planrunner.cli.params import add_pairs, read_json_params
 from planrunner.cli.progress import live_progress
-from planrunner.client import Client, UnreachableError
+from planrunner.client import Client, ServiceError, UnreachableError
 from planrunner.model import Event, Run, State
+from planrunner.periodic import repeating
 
 commands = click.Group()
+
+_FORCE_PATIENCE = 10
+_QUEUE_PAUSE = 2.0
 
 
 def _check_key(ctx: click.Context, param: click.Parameter, key: str | None) -> str | None:
@@ -73,8 +78,15 @@ async def run(
 
 async def _follow(client: Client, run_id: str, *, to_stderr: bool) -> Run:
     try:
-        with live_progress(to_stderr=to_stderr) as on_event:
-            return await client.follow(run_id, on_event, patient=True)
+        with live_progress(to_stderr=to_stderr) as progress:
+
+            async def report_wait() -> None:
+                if progress.state == State.QUEUED:
+                    with suppress(UnreachableError, ServiceError):  # `follow` deals with those
+                        progress.on_wait(await client.get(run_id))
+
+            async with repeating(report_wait, _QUEUE_PAUSE):
+                return await client.follow(run_id, progress.on_event, patient=True)
     except (asyncio.CancelledError, UnreachableError):
         hint = f"`planrunner logs -f {run_id}` follows it; `planrunner cancel {run_id}` stops it"
         click.echo(f"The run is not cancelled: {hint}.", err=True)
@@ -133,13 +145,19 @@ async def logs(client: Client, as_json: bool, run_id: str, follow: bool) -> None
 
 @commands.command()
 @click.argument("run_id", metavar="RUN")
+@click.option("--force", is_flag=True, help="Also end tasks that have begun, where PE can.")
 @click.option("--detach", "-d", is_flag=True, help="Do not wait for the run to end.")
 @client_command
-async def cancel(client: Client, as_json: bool, run_id: str, detach: bool) -> None:
+async def cancel(client: Client, as_json: bool, run_id: str, force: bool, detach: bool) -> None:
     """Cancel a run, stop its PE jobs, and say which nodes may still be busy."""
-    found = await client.cancel(run_id)
+    found = await client.cancel(run_id, force=force)
     if not detach:
         found = await client.follow(found.id, patient=True)
+        for _ in range(_FORCE_PATIENCE if force else 0):
+            if all(job.force_tried or job.state.ended for job in found.jobs):
+                break
+            await asyncio.sleep(1)
+            found = await client.get(found.id)
     show.as_json(found) if as_json else show.ending(found)
 
 

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 
 from planrunner.duration import format_duration
 from planrunner.errors import some_of
-from planrunner.model import Environment, Outcome, Run, RunSummary
+from planrunner.model import Environment, Lock, Outcome, Priority, Run, RunSummary
 from planrunner.printable import printable
-from planrunner.wire import WrapperInfo
+from planrunner.wire import FreezeList, WrapperInfo
 
 _COLOURS = {
     **dict.fromkeys(["succeeded", "ok"], "green"),
@@ -35,6 +35,11 @@ def node_counts(counts: Mapping[Outcome, int]) -> str:
     return ", ".join(f"{counts[outcome]} {outcome}" for outcome in Outcome if counts.get(outcome))
 
 
+def wait(run: RunSummary) -> str:
+    place = f"at position {run.queue_position}: " if run.queue_position else ""
+    return printable(place + run.waiting_for.detail) if run.waiting_for else ""
+
+
 def ending(run: Run) -> None:
     """Print how a run stands: its state, its nodes, and its error or result."""
     took = f" after {_duration(run)}" if run.started_at and run.finished_at else ""
@@ -42,7 +47,11 @@ def ending(run: Run) -> None:
     click.echo(f"Run {run.id} {coloured(run.state)}{took}{counts}")
     for outcome in Outcome:
         if nodes := [node for node, found in run.nodes.items() if found is outcome]:
-            click.echo(f"  {coloured(outcome)}: {some_of(nodes, _MOST_NODES)}")
+            click.echo(f"  {coloured(outcome)}: {printable(some_of(nodes, _MOST_NODES))}")
+    if run.state.final and (busy := {node for job in run.jobs for node in job.busy_nodes}):
+        _say(f"  may still be busy: {some_of(sorted(busy), _MOST_NODES)}")
+    if run.drift:
+        _say(f"Drift: the live files of {some_of(run.drift)} were not the revision's")
     if run.error:
         _say(f"Error: {run.error.msg} ({run.error.kind})")
         _error_details(run.error.details)
@@ -59,6 +68,8 @@ def run_in_full(run: Run) -> None:
         "Parameters": json.dumps(run.params, ensure_ascii=False),
         "Submitted": _when(run.created_at),
         "Started": run.started_at and _when(run.started_at),
+        "Waiting": wait(run),
+        "PE plan jobs": ", ".join(run.plan_jobs),
         "Cancel by": run.cancelled_by,
     }
     _table([[f"{name}:", value] for name, value in facts.items() if value])
@@ -74,10 +85,12 @@ def runs(items: Iterable[RunSummary]) -> None:
         [
             *(run.id, run.state, run.wrapper, run.requester, run.environment),
             *(_when(run.created_at), _duration(run), node_counts(run.node_counts)),
+            wait(run),
         ]
         for run in items
     ]
     heading = ["RUN", "STATE", "WRAPPER", "REQUESTER", "ENVIRONMENT", "SUBMITTED", "TOOK", "NODES"]
+    heading.append("WAITING" if any(row[-1] for row in rows) else "")
     _table([heading, *rows] if rows else [["No runs."]])
 
 
@@ -93,10 +106,15 @@ def wrappers(items: Sequence[WrapperInfo]) -> None:
             rows.append([f"  {name}", param.type, need, param.description or ""])
         _table(rows)
         most = f", {wrapper.max_nodes} at most" if wrapper.max_nodes else ""
+        sharing = [
+            f"; priority: {wrapper.priority}" * (wrapper.priority is not Priority.NORMAL),
+            f"; {wrapper.max_concurrent} at once" * bool(wrapper.max_concurrent),
+            "; exclusive" * wrapper.exclusive,
+        ]
         _say(
             f"  (nodes: {', '.join(wrapper.nodes) or 'none'}{most};"
             f" environments: {', '.join(wrapper.environments)};"
-            f" timeout: {format_duration(wrapper.timeout_seconds)})"
+            f" timeout: {format_duration(wrapper.timeout_seconds)}{''.join(sharing)})"
         )
 
 
@@ -111,6 +129,26 @@ def environments(items: Iterable[Environment]) -> None:
     ]
     heading = ["ENVIRONMENT", "REVISION", "COMMIT", "PUBLISHED", "NOTE"]
     _table([heading, *rows] if rows else [["No environments."]])
+
+
+def freezes(listing: FreezeList) -> None:
+    if listing.cancelled:
+        click.echo(f"Cancelled: {some_of(listing.cancelled)}")
+    for freeze in listing.items:
+        _say(f"{_when(freeze.created_at)}  {freeze.describe()}")
+    if listing.items:
+        click.echo(f"Held until the thaw: {listing.running} running, {listing.queued} queued.")
+    else:
+        click.echo("Nothing is frozen.")
+
+
+def locks(items: Iterable[Lock]) -> None:
+    rows = [
+        [lock.node, lock.run, lock.state, lock.wrapper, lock.requester, _when(lock.created_at)]
+        for lock in items
+    ]
+    heading = ["NODE", "RUN", "STATE", "WRAPPER", "REQUESTER", "SINCE"]
+    _table([heading, *rows] if rows else [["No locks."]])
 
 
 def _error_details(details: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""One JSON request to PE over verified TLS, and the three ways in which it can fail."""
+"""One JSON request to PE over verified TLS, and the ways in which it can fail."""
 
 import json
 import ssl
@@ -11,7 +11,8 @@ import aiohttp
 from planrunner import __version__
 from planrunner.errors import PlanrunnerError
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
+MAX_REPLY = 64 * 1024 * 1024
+_TIMEOUT = aiohttp.ClientTimeout(connect=None, sock_connect=10, sock_read=120)
 
 
 class PeError(PlanrunnerError):
@@ -26,6 +27,11 @@ class PeRefusedError(PeError):
         self.status = status
         self.body = body
 
+    @property
+    def passing(self) -> bool:
+        """Whether it says nothing against the request: a token may be about to be replaced."""
+        return self.status in (401, 429)
+
 
 class NotSentError(PeError):
     """The request provably never reached PE."""
@@ -35,12 +41,16 @@ class NoAnswerError(PeError):
     """PE may or may not have acted on the request."""
 
 
-def open_session(cacert: Path) -> aiohttp.ClientSession:
+class HugeReplyError(NoAnswerError):
+    """Asking again would not help."""
+
+
+def open_session(cacert: Path, *, keep_alive: bool = True) -> aiohttp.ClientSession:
     """Open a session that trusts `cacert` alone. Raises OSError if that is no PEM certificate."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_verify_locations(cacert)
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=context),
+        connector=aiohttp.TCPConnector(ssl=context, force_close=not keep_alive),
         timeout=_TIMEOUT,
         headers={"User-Agent": f"planrunner/{__version__}"},
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -58,28 +68,40 @@ async def request(
         async with session.request(
             method, url, json=body, headers=headers, allow_redirects=False
         ) as response:
-            status, content = response.status, await response.read()
+            status, text = response.status, await _read(response)
     except aiohttp.ClientConnectorCertificateError as error:
         raise NotSentError(
             f"cannot verify the certificate of {error.host}: {error.certificate_error};"
             " check orchestrator.cacert and the host's name"
         ) from error
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        raise NotSentError(f"cannot reach {url}: {error}") from error
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        raise NotSentError(f"cannot reach {url}: {cause}") from error
     except (aiohttp.ClientError, TimeoutError) as error:
         raise NoAnswerError(f"no answer from {url}: {type(error).__name__}") from error
-    return _reply(url, status, content)
+    return _reply(url, status, text)
 
 
-def _reply(url: str, status: int, content: bytes) -> Any:
+async def _read(response: aiohttp.ClientResponse) -> str:
+    content, size = bytearray(), 0
+    async for chunk in response.content.iter_any():
+        content += chunk[: MAX_REPLY - len(content)]
+        size += len(chunk)
+    if size > MAX_REPLY:
+        message = f"PE's reply of {size:,} bytes is over the limit of {MAX_REPLY:,}, and was cut"
+        raise HugeReplyError(message)
+    return content.decode(errors="replace")
+
+
+def _reply(url: str, status: int, text: str) -> Any:
     try:
-        reply = json.loads(content)
-    except ValueError:
+        reply = json.loads(text)
+    except (ValueError, RecursionError):
         reply = None
     if 400 <= status < 500:
         stated = reply if isinstance(reply, dict) else {}
-        unstated = {"kind": "planrunner/pe-refused", "msg": f"{url} answered {status}"}
-        raise PeRefusedError(status, unstated | stated)
+        message = f"{url} answered {status}: {text[:500].strip()}"
+        raise PeRefusedError(status, {"kind": "planrunner/pe-refused", "msg": message} | stated)
     if status not in (200, 202) or reply is None:
         raise NoAnswerError(f"no usable answer from {url}: status {status}")
     return reply

@@ -1,17 +1,28 @@
-"""The orchestrator's API, as the service's own PE user."""
+"""The orchestrator's API, and whether it is up."""
 
+import asyncio
+import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
-import aiohttp
-import tenacity
+import structlog
 
-from planrunner.config import OrchestratorConfig
 from planrunner.model import JobState, Outcome
-from planrunner.pe.https import PeError, PeRefusedError, request
-from planrunner.pe.token import TokenSource
+from planrunner.pe.connection import Connection, may_pass
+from planrunner.pe.https import NoAnswerError, PeError, PeRefusedError
 
-_ENDED = {"finished": JobState.FINISHED, "failed": JobState.FAILED, "stopped": JobState.STOPPED}
+log = structlog.get_logger()
+
+_TRUST_FOR = 1.0
+_PROBE_LIMIT = 15.0
+_RECENT_JOBS = 500
+_STATES = {
+    "stopping": JobState.STOPPING,
+    "finished": JobState.FINISHED,
+    "failed": JobState.FAILED,
+    "stopped": JobState.STOPPED,
+}
 _OUTCOMES = {
     "new": Outcome.RUNNING,  # waiting for one of PE's task slots
     "ready": Outcome.RUNNING,
@@ -24,55 +35,103 @@ _OUTCOMES = {
 
 
 class Orchestrator:
-    def __init__(self, config: OrchestratorConfig, session: aiohttp.ClientSession) -> None:
-        self._config = config
-        self._session = session
-        self._tokens = TokenSource(config, session)
+    """Its methods raise PeError."""
 
-    async def get(self, path: str, *, patient: bool = True) -> Any:
-        """Read something. A patient read rides out an outage. Raises PeError."""
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(_may_pass),
-            wait=tenacity.wait_exponential(multiplier=0.25, max=5) + tenacity.wait_random(0, 0.25),
-            stop=tenacity.stop_after_delay(self._config.outage_limit if patient else 0),
-            reraise=True,
-        )
-        return await retrying(self._request, path, None)
+    def __init__(self, connection: Connection) -> None:
+        self.config = connection.config
+        self._connection = connection
+        self._probing = asyncio.Lock()
+        self._trouble: str | None = None
+        self._known_at = -math.inf
 
-    async def post(self, path: str, body: Mapping[str, Any]) -> Any:
-        """Send a command, which PE carries out at most once. Raises PeError."""
-        return await self._request(path, body)
+    async def trouble(self) -> str | None:
+        """Say why PE cannot take a job now, if it cannot. All callers share one probe a second."""
+        async with self._probing:
+            if time.monotonic() - self._known_at > _TRUST_FOR:
+                trouble = await self._probe()
+                if trouble and not self._trouble:
+                    log.error("orchestrator_unavailable", why=trouble)
+                elif self._trouble and not trouble:
+                    log.info("orchestrator_available")
+                self._trouble, self._known_at = trouble, time.monotonic()
+            return self._trouble
 
-    async def _request(self, path: str, body: object) -> Any:
-        url = f"{self._config.url}/orchestrator/v1/{path}"
-        token = await self._tokens.current()
+    async def ask(self, path: str, body: object = None, *, patient: bool = True) -> Any:
+        """Ask something that changes nothing. A patient question rides out an outage."""
+        if patient:
+            return await self._connection.read_patiently(self._url(path), body)
+        return await self._connection.read(self._url(path), body, express=True)
+
+    async def turn(self) -> None:
+        """Wait until the pace allows a command."""
+        await self._connection.pacer.turn(express=True)
+
+    async def command(self, name: str, body: Mapping[str, Any], *, paced: bool = False) -> Any:
+        """Send a command, once. `paced` says that the caller has had its turn."""
+        if not paced:
+            await self.turn()
         try:
-            return await request(self._session, url, body, token)
-        except PeRefusedError as error:
-            # PE did nothing with a request that it could not authenticate.
-            if error.status == 401 and (other := await self._tokens.replacement(token)):
-                return await request(self._session, url, body, other)
+            return await self._connection.command(self._url(f"command/{name}"), body)
+        except PeError:
+            self._known_at = -math.inf
             raise
 
+    async def find_job(self, tag: str) -> str | None:
+        """Look among the latest jobs for one whose description ends with `tag`."""
+        listing = await self.ask(f"jobs?order=desc&limit={_RECENT_JOBS}", patient=False)
+        for job in listing.get("items", []):
+            description = job.get("description") or (job.get("options") or {}).get("description")
+            if str(description).endswith(tag):
+                return name_in(job)
+        return None
 
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, PeRefusedError):
-        return error.status in (401, 429)  # somebody may be about to replace the token file
-    return isinstance(error, PeError)
+    def poll_pause(self, age: float) -> float:
+        """Poll a young job often, and notice an old one's end at most a fifth of its age late."""
+        return min(max(0.2, age / 5), self.config.max_poll_interval)
+
+    async def _probe(self) -> str | None:
+        try:
+            await asyncio.wait_for(self.ask("plan_jobs?limit=1", patient=False), _PROBE_LIMIT)
+        except TimeoutError:
+            return f"PE is down: no answer in {_PROBE_LIMIT:.0f} s"
+        except PeError as error:
+            if isinstance(error, PeRefusedError) and error.status == 401:
+                return f"PE refuses our token: {error}"
+            return f"PE is unavailable: {error}" if may_pass(error) else None
+        return None
+
+    def _url(self, path: str) -> str:
+        return f"{self.config.url}/orchestrator/v1/{path}"
+
+
+def job_tag(run_id: str, number: int) -> str:
+    """End a job's description so that people, and `find_job`, can tell whose it is."""
+    return f"(planrunner run {run_id}, job {number})"
+
+
+def name_in(reply: Any) -> str:
+    if not isinstance(reply, dict) or "name" not in reply:
+        raise NoAnswerError("PE's reply does not name the job")
+    return str(reply["name"])
 
 
 def job_state(details: Mapping[str, Any]) -> JobState:
     """Read the reply to `jobs/N`."""
-    return _ENDED.get(details.get("state", ""), JobState.RUNNING)
+    return _STATES.get(details.get("state", ""), JobState.RUNNING)
+
+
+def ended_nodes(details: Mapping[str, Any]) -> int:
+    counts = details.get("node_states") or {}
+    return sum(n for state, n in counts.items() if _OUTCOMES.get(state) is not Outcome.RUNNING)
 
 
 def node_outcomes(reply: Mapping[str, Any]) -> dict[str, Outcome]:
-    """Read the reply to `jobs/N/nodes`. A state that we have never heard of is unknown."""
+    """Read the reply to `jobs/N/nodes` or `jobs/N/report`. A strange state is unknown."""
     outcomes = {}
     for item in reply.get("items", []):
         outcome = _OUTCOMES.get(item.get("state"), Outcome.UNKNOWN)
         result = item.get("result")
         if outcome is Outcome.OK and isinstance(result, dict) and result.get("_error"):
             outcome = Outcome.FAILED
-        outcomes[item.get("name")] = outcome
+        outcomes[item.get("name") or item.get("node")] = outcome
     return outcomes

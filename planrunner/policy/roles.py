@@ -27,6 +27,14 @@ class Caller:
     roles: frozenset[str]
     rights: frozenset[Right]
 
+    @property
+    def sees_all(self) -> bool:
+        # Whoever may cancel any run has to be able to find it.
+        return bool(self.rights & {Right.VIEW_ALL, Right.CANCEL_ANY})
+
+    def sees(self, requester: str) -> bool:
+        return self.sees_all or requester == self.user
+
 
 def user_name(text: str) -> str:
     """Return the one spelling of a user's name: letter case and stray spaces make no new user."""

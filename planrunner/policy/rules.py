@@ -39,7 +39,7 @@ def load_policy(rbac_dir: Path) -> Policy:
     roles = yamlfile.load(rbac_dir / "roles.yaml", Roles)
     wrappers: dict[str, Wrapper] = {}
     faults = []
-    for path in _wrapper_files(rbac_dir / "wrappers"):
+    for path in wrapper_files(rbac_dir):
         try:
             if path.stem in wrappers:
                 raise ConfigError(f"{path}: another file has the name {path.stem}; keep one")
@@ -51,7 +51,8 @@ def load_policy(rbac_dir: Path) -> Policy:
     return Policy(roles, wrappers)
 
 
-def _wrapper_files(folder: Path) -> list[Path]:
+def wrapper_files(rbac_dir: Path) -> list[Path]:
+    folder = rbac_dir / "wrappers"
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:

@@ -3,15 +3,15 @@
 import re
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from planrunner.duration import Duration
-from planrunner.model import Terms
+from planrunner.model import Priority, Terms
 from planrunner.policy.type_parser import parse_type
 from planrunner.policy.types import MismatchError, PuppetType, Sensitive
-from planrunner.yamlfile import Names, Section
+from planrunner.yamlfile import Count, Names, Section
 
 NAME = re.compile(r"[a-z][a-z0-9_]*")
 
@@ -73,7 +73,7 @@ class Param(Section):
 
 class Nodes(Section):
     match: Names = Field(default_factory=list)
-    max: int | None = Field(default=None, ge=1, strict=True)
+    max: Count | None = None
 
 
 class Wrapper(Section):
@@ -86,6 +86,11 @@ class Wrapper(Section):
     nodes: Nodes = Nodes()
     tasks: Names | None = None
     timeout: Duration = 3600
+    queue_timeout: Duration | None = None
+    priority: Priority = Priority.NORMAL
+    max_concurrent: Count | None = None
+    exclusive: bool = False
+    on_drift: Literal["warn", "fail"] = "warn"
     console: bool = False
 
     @field_validator("params", "fixed", mode="before")
@@ -121,4 +126,8 @@ class Wrapper(Section):
             node_patterns=[pattern.strip().lower() for pattern in self.nodes.match],
             max_nodes=self.nodes.max,
             tasks=self.tasks,
+            priority=self.priority,
+            max_concurrent=self.max_concurrent,
+            exclusive=self.exclusive,
+            on_drift=self.on_drift,
         )

@@ -8,16 +8,25 @@ from planrunner.model import Run, RunError, State, Verdict
 from planrunner.policy.roles import Caller, Right
 from planrunner.runs.context import Context
 from planrunner.runs.view import visible
-from planrunner.store import history, queue
+from planrunner.store import history, jobs, queue
 
 log = structlog.get_logger()
 
 
-async def cancel(context: Context, caller: Caller, run_id: str) -> Run:
-    """Ask for a run to end. Asking twice is harmless. Raises RefusedError."""
-    run = await context.database.write(_cancel, caller, run_id)
-    log.info("cancel_requested", run_id=run_id, user=caller.user)
+async def cancel(context: Context, caller: Caller, run_id: str, *, force: bool = False) -> Run:
+    """Ask for a run to end. Asking twice is harmless. Raises RefusedError.
+
+    With `force`, that includes tasks which have begun, even if the run itself has ended.
+    """
+    run = await context.database.write(_cancel, caller, run_id, force)
+    log.info("cancel_requested", run_id=run_id, user=caller.user, force=force)
     return run
+
+
+def order_cancel(conn: Connection, run_id: str, state: State, user: str) -> None:
+    queue.request_cancel(conn, run_id, user)
+    if state is not State.RUNNING:
+        queue.finish(conn, run_id, cancelled_by(user))
 
 
 def cancelled(why: str) -> Verdict:
@@ -28,15 +37,18 @@ def cancelled_by(user: str) -> Verdict:
     return cancelled(f"cancelled by {user}")
 
 
-def _cancel(conn: Connection, caller: Caller, run_id: str) -> Run:
+def _cancel(conn: Connection, caller: Caller, run_id: str, force: bool) -> Run:
     requester, state = visible(conn, caller, run_id)
     if requester != caller.user and Right.CANCEL_ANY not in caller.rights:
         message = f"the run is {requester}'s, and {caller.user} has no role that can cancel_any"
         raise ForbiddenError("cancel-not-allowed", message)
-    if state.final and state is not State.CANCELLED:
-        raise ConflictError("run-ended", f"run {run_id} has already ended as {state}")
     if not state.final:
-        queue.request_cancel(conn, run_id, caller.user)
-        if state is not State.RUNNING:
-            queue.finish(conn, run_id, cancelled_by(caller.user))
+        order_cancel(conn, run_id, state, caller.user)
+    elif state is not State.CANCELLED:
+        busy = any(job.busy_nodes for job in jobs.of_run(conn, run_id))
+        if not (force and busy):
+            hint = "; a forced cancel would end its tasks that still run" * busy
+            raise ConflictError("run-ended", f"run {run_id} has already ended as {state}{hint}")
+    if force:
+        queue.request_force(conn, run_id)
     return history.get(conn, run_id)

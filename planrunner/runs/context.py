@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from planrunner.config import LimitsConfig
 from planrunner.policy.rules import Policy
 from planrunner.store.database import Database
 from planrunner.store.vault import Vault
@@ -13,3 +14,4 @@ class Context:
     policy: Policy
     vault: Vault
     submit_wait: float
+    limits: LimitsConfig

@@ -13,8 +13,8 @@ from planrunner.store import environments, history, tallies, workers
 
 async def require_ready(context: Context) -> None:
     """Raise UnavailableError unless runs can be accepted."""
-    # Taking the write lock shows that a submit could.
-    known = await context.database.write(environments.known)
+    await context.database.write(workers.prove_writable)
+    known = await context.database.read(environments.known)
     usual = {wrapper.default_environment for wrapper in context.policy.wrappers.values()}
     on_their_way = [
         name

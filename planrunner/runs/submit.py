@@ -7,7 +7,9 @@ import time
 import structlog
 from sqlalchemy import Connection
 
+from planrunner.config import LimitsConfig
 from planrunner.errors import (
+    BusyError,
     ConflictError,
     ForbiddenError,
     InvalidError,
@@ -16,16 +18,19 @@ from planrunner.errors import (
     some_of,
     suggest,
 )
-from planrunner.model import Environment, Run
+from planrunner.model import Environment, Priority, Run
 from planrunner.policy.params import check_params
 from planrunner.policy.roles import Caller
 from planrunner.policy.scope import require_nodes
 from planrunner.policy.wrappers import Wrapper
 from planrunner.runs.context import Context
+from planrunner.runs.waiting import Explainer
 from planrunner.store import environments, events, history, queue
 from planrunner.wire import RunRequest
 
 log = structlog.get_logger()
+
+_URGENT_HEADROOM = 100
 
 
 async def submit(context: Context, caller: Caller, request: RunRequest, key: str | None) -> Run:
@@ -34,7 +39,9 @@ async def submit(context: Context, caller: Caller, request: RunRequest, key: str
     if key is not None:
         # Looked up first: a repeat gets its run even if the wrapper or the branch has since gone.
         digest = context.vault.digest(json.dumps(request.model_dump(), sort_keys=True))
-        if earlier := await context.database.read(_earlier, caller.user, key, digest):
+        if earlier := await context.database.read(
+            _earlier, context.limits, caller.user, key, digest
+        ):
             return earlier
     wrapper = context.policy.wrapper_for(caller, request.wrapper)
     checked = check_params(wrapper, request.params)
@@ -48,24 +55,27 @@ async def submit(context: Context, caller: Caller, request: RunRequest, key: str
         nodes=checked.nodes,
         terms=wrapper.terms,
         sealed_input=context.vault.seal(checked.plan_input),
+        queue_timeout=wrapper.queue_timeout or context.limits.queue_timeout,
         idempotency_key=key,
         request_digest=digest,
     )
     if wrapper.allows_environment(new.environment):
         await _wait_for_publish(context, new.environment)
-    run = await context.database.write(_commit, new, wrapper)
+    run = await context.database.write(_commit, context.limits, new, wrapper)
     log.info("run_accepted", run_id=run.id, wrapper=run.wrapper, requester=run.requester)
     return run
 
 
-def _earlier(conn: Connection, requester: str, key: str | None, digest: str | None) -> Run | None:
+def _earlier(
+    conn: Connection, limits: LimitsConfig, requester: str, key: str | None, digest: str | None
+) -> Run | None:
     earlier = None if key is None else history.with_key(conn, requester, key)
     if earlier is None:
         return None
     if earlier.request_digest != digest:
         message = f"this Idempotency-Key made run {earlier.run_id} from a different request"
         raise ConflictError("idempotency-key-reused", message)
-    return history.get(conn, earlier.run_id)
+    return Explainer(conn, limits).run(earlier.run_id)
 
 
 async def _wait_for_publish(context: Context, name: str) -> None:
@@ -88,15 +98,16 @@ def _publish_began(conn: Connection, name: str) -> float | None:
     return max(times, default=None)
 
 
-def _commit(conn: Connection, new: queue.NewRun, wrapper: Wrapper) -> Run:
+def _commit(conn: Connection, limits: LimitsConfig, new: queue.NewRun, wrapper: Wrapper) -> Run:
     """Pin and queue in one transaction, so that the revision cannot be swept in between."""
-    if earlier := _earlier(conn, new.requester, new.idempotency_key, new.request_digest):
+    if earlier := _earlier(conn, limits, new.requester, new.idempotency_key, new.request_digest):
         return earlier
     environment = _environment(conn, new.environment, wrapper)
     if environment.revision is None:
         why = environment.error or "its first publish is under way"
         message = f"environment {quoted(environment.name)} has no revision yet: {why}"
         raise UnavailableError("no-revision", message)
+    _require_room(conn, limits, new)
     run_id = queue.add(conn, new, environment.revision)
     if environment.error or environment.publishing_since:
         why = environment.error or "a publish is still under way"
@@ -104,7 +115,18 @@ def _commit(conn: Connection, new: queue.NewRun, wrapper: Wrapper) -> Run:
             f"this run has revision {environment.revision}, and the live code may be newer: {why}"
         )
         events.append_log(conn, run_id, events.note(text))
-    return history.get(conn, run_id)
+    return Explainer(conn, limits).run(run_id)
+
+
+def _require_room(conn: Connection, limits: LimitsConfig, new: queue.NewRun) -> None:
+    """A queue that is full of routine work must not turn away an urgent run."""
+    headroom = _URGENT_HEADROOM if new.terms.priority is Priority.URGENT else 0
+    queued, own_limit = queue.queued_by(conn), limits.max_queued_per_requester
+    if queued.total() >= limits.max_queued + headroom:
+        raise BusyError("queue-full", f"the queue is full, with {queued.total()} runs")
+    if own_limit and queued[new.requester] >= own_limit + headroom:
+        message = f"{new.requester} has {queued[new.requester]} runs queued, which is the limit"
+        raise BusyError("queue-full", message)
 
 
 def _environment(conn: Connection, name: str, wrapper: Wrapper) -> Environment:

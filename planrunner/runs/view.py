@@ -8,9 +8,10 @@ from sqlalchemy import Connection
 from planrunner.errors import NotFoundError, quoted
 from planrunner.model import Event, Run, State
 from planrunner.policy.masking import MASK
-from planrunner.policy.roles import Caller, Right
+from planrunner.policy.roles import Caller
 from planrunner.policy.wrappers import Param, Wrapper
 from planrunner.runs.context import Context
+from planrunner.runs.waiting import Explainer
 from planrunner.store import events, history
 from planrunner.wire import ParamInfo, RunPage, RunQuery, WrapperInfo
 
@@ -20,7 +21,7 @@ _FOLLOW_PAUSE = 0.2
 def visible(conn: Connection, caller: Caller, run_id: str) -> history.Standing:
     """Return where a run stands. To a caller who may not see it, it does not exist."""
     standing = history.standing(conn, run_id)
-    if standing is None or not (standing.requester == caller.user or _sees_all(caller)):
+    if standing is None or not caller.sees(standing.requester):
         raise NotFoundError("unknown-run", f"there is no run {quoted(run_id)} that you may see")
     return standing
 
@@ -28,14 +29,18 @@ def visible(conn: Connection, caller: Caller, run_id: str) -> history.Standing:
 async def get_run(context: Context, caller: Caller, run_id: str) -> Run:
     def read(conn: Connection) -> Run:
         visible(conn, caller, run_id)
-        return history.get(conn, run_id)
+        return Explainer(conn, context.limits).run(run_id)
 
     return await context.database.read(read)
 
 
 async def list_runs(context: Context, caller: Caller, query: RunQuery) -> RunPage:
-    requester = None if _sees_all(caller) else caller.user
-    return await context.database.read(history.page, query, requester)
+    def read(conn: Connection) -> RunPage:
+        page = history.page(conn, query, None if caller.sees_all else caller.user)
+        items = list(map(Explainer(conn, context.limits).explained, page.items))
+        return page.model_copy(update={"items": items})
+
+    return await context.database.read(read)
 
 
 async def open_events(
@@ -67,11 +72,6 @@ def list_wrappers(context: Context, caller: Caller) -> list[WrapperInfo]:
     return [_wrapper_info(*pair) for pair in context.policy.wrappers_for(caller).items()]
 
 
-def _sees_all(caller: Caller) -> bool:
-    # Whoever may cancel any run has to be able to find it.
-    return bool(caller.rights & {Right.VIEW_ALL, Right.CANCEL_ANY})
-
-
 def _wrapper_info(name: str, wrapper: Wrapper) -> WrapperInfo:
     return WrapperInfo(
         name=name,
@@ -81,6 +81,9 @@ def _wrapper_info(name: str, wrapper: Wrapper) -> WrapperInfo:
         nodes=wrapper.nodes.match,
         max_nodes=wrapper.nodes.max,
         timeout_seconds=wrapper.timeout,
+        priority=wrapper.priority,
+        max_concurrent=wrapper.max_concurrent,
+        exclusive=wrapper.exclusive,
     )
 
 

@@ -13,7 +13,15 @@ _CA = "planrunner PE simulator CA"
 
 
 def server_context(folder: Path) -> ssl.SSLContext:
-    """Write `ca.pem` and `server.pem` in `folder`, and return a context that serves 127.0.0.1."""
+    """Return a context that serves 127.0.0.1, by `ca.pem` and `server.pem` in `folder`."""
+    if not (folder / "server.pem").exists():
+        _write(folder)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "server.pem")
+    return context
+
+
+def _write(folder: Path) -> None:
     ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     ca = _certificate(_CA, ca_key, ca_key, x509.BasicConstraints(ca=True, path_length=0))
     loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
@@ -23,9 +31,6 @@ def server_context(folder: Path) -> ssl.SSLContext:
     (folder / "ca.pem").write_bytes(ca)
     (folder / "server.pem").touch(mode=0o600)
     (folder / "server.pem").write_bytes(_certificate("simulator", key, ca_key, loopback) + private)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "server.pem")
-    return context
 
 
 def _certificate(

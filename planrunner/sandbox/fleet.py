@@ -29,6 +29,8 @@ class Faults(BaseModel):
     lose_job_replies: bool = False
     """A new job is taken, and its reply is lost."""
     token_expired: bool = False
+    no_forced_stop: bool = False
+    """A stop with `force` is refused as malformed, as a PE that predates it is taken to do."""
 
 
 class Fleet:

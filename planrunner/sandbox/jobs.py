@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from planrunner.sandbox.fleet import Fleet, Result, execution_failure
+from planrunner.sandbox.journal import Journal
 
 
 def timestamp(moment: datetime | None = None) -> str:
@@ -41,6 +42,7 @@ class Job:
     owner: str
     options: dict[str, Any]
     nodes: list[NodeRun]
+    journal: Journal
     history: list[dict[str, Any]] = field(default_factory=list)
     _work: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
@@ -51,7 +53,9 @@ class Job:
     def start(self, fleet: Fleet, slots: asyncio.Semaphore) -> None:
         for state in ("new", "ready", "running"):
             self._enter(state)
-        self._work = {n.name: asyncio.create_task(self._run(n, fleet, slots)) for n in self.nodes}
+        waiting = [node for node in self.nodes if not node.finished]
+        self._work = {n.name: asyncio.create_task(self._run(n, fleet, slots)) for n in waiting}
+        self._end_if_done()
 
     def stop(self, *, force: bool) -> None:
         """Skip the nodes that have not begun. Running tasks go on, unless forced."""
@@ -67,7 +71,7 @@ class Job:
 
     async def abort(self) -> None:
         self.stop(force=True)
-        await asyncio.wait(self._work.values())
+        await asyncio.gather(*self._work.values(), return_exceptions=True)
 
     def node_states(self) -> dict[str, int]:
         return Counter(node.state for node in self.nodes)
@@ -101,6 +105,10 @@ class Job:
 
     def _end(self, node: NodeRun, state: str, result: Result | None) -> None:
         node.state, node.result, node.finished = state, result, datetime.now(UTC)
+        self.journal.write("node", job=self.name, node=node.name, state=state, result=result)
+        self._end_if_done()
+
+    def _end_if_done(self) -> None:
         if all(other.finished for other in reversed(self.nodes)):
             failed = self.node_states().keys() != {"finished"}
             self._enter(

@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from planrunner.sandbox.fleet import Fleet
 from planrunner.sandbox.jobs import Job, NodeRun, timestamp
+from planrunner.sandbox.journal import Journal
 from planrunner.sandbox.replies import ApiError, required
 
 
@@ -21,7 +23,10 @@ class Call(NamedTuple):
 
 
 class Orchestrator:
-    def __init__(self, fleet: Fleet, task_concurrency: int, environments: Path | None) -> None:
+    def __init__(
+        self, fleet: Fleet, task_concurrency: int, environments: Path | None, journal: Journal
+    ) -> None:
+        self._journal = journal
         self.jobs: dict[str, Job] = {}
         self.plan_jobs: dict[str, dict[str, Any]] = {}
         self._fleet = fleet
@@ -34,6 +39,24 @@ class Orchestrator:
         for plan_job in self.plan_jobs.values():
             if plan_job["state"] == "running":
                 plan_job["state"] = "failure"
+                self._journal.write("plan_job", plan_job=plan_job)
+
+    def recover(self) -> None:
+        """Take up the journal's jobs. Their unfinished nodes run again from the start."""
+        for entry in self._journal.read():
+            if entry["event"] == "plan_job":
+                self.plan_jobs[entry["plan_job"]["name"]] = entry["plan_job"]
+            elif entry["event"] == "job":
+                self._add_job(entry["name"], entry["url"], entry["owner"], entry["body"])
+            elif entry["event"] == "node":
+                node = next(n for n in self.jobs[entry["job"]].nodes if n.name == entry["node"])
+                node.state, node.result = entry["state"], entry["result"]
+                node.finished = datetime.fromtimestamp(entry["at"], UTC)
+        for job in self.jobs.values():
+            job.start(self._fleet, self._slots)
+        last = max(map(int, [*self.jobs, *self.plan_jobs]), default=0)
+        self._names = map(str, itertools.count(last + 1))
+        self.restart()
 
     def plan_start(self, call: Call) -> Any:
         options = {
@@ -50,6 +73,7 @@ class Orchestrator:
             "owner": {"id": call.login, "login": call.login},
             "result": None,
         }
+        self._journal.write("plan_job", plan_job=self.plan_jobs[name])
         return {"name": name}
 
     def plan_task(self, call: Call) -> Any:
@@ -59,6 +83,7 @@ class Orchestrator:
     def plan_finish(self, call: Call) -> Any:
         plan_job = self._open_plan_job(call)
         plan_job.update(state=required(call.body, "status", str), result=call.body.get("result"))
+        self._journal.write("plan_job", plan_job=plan_job)
         return {"name": plan_job["name"]}
 
     def task(self, call: Call) -> Any:
@@ -71,13 +96,16 @@ class Orchestrator:
         if self._environments and not (self._environments / str(environment)).is_dir():
             message = f"Unknown environment {environment}"
             raise ApiError(404, "orchestrator/unknown-environment", message)
-        name, nodes = next(self._names), [NodeRun(node) for node in dict.fromkeys(map(str, names))]
-        job = self.jobs[name] = Job(name, f"{call.root}/jobs/{name}", call.login, call.body, nodes)
+        name = next(self._names)
+        job = self._add_job(name, f"{call.root}/jobs/{name}", call.login, call.body)
+        self._journal.write("job", name=name, url=job.url, owner=job.owner, body=call.body)
         job.start(self._fleet, self._slots)
         return {"job": {"id": job.url, "name": name}}
 
     def stop(self, call: Call) -> Any:
         job = self._job(required(call.body, "job", str))
+        if "force" in call.body and self._fleet.faults.no_forced_stop:
+            raise ApiError(400, "orchestrator/validation-error", "force is not a known key")
         job.stop(force=call.body.get("force") is True)
         return {"job": {"id": job.url, "name": job.name, "nodes": job.node_states()}}
 
@@ -100,8 +128,17 @@ class Orchestrator:
         wanted = [n.as_item() for n in job.nodes if call.query.get("state", n.state) == n.state]
         return {**_page(wanted, call.query), "next-events": {"id": f"{job.url}/events"}}
 
+    def list_jobs(self, call: Call) -> Any:
+        jobs = [job.details() for job in self.jobs.values()]
+        return _page(jobs[::-1] if call.query.get("order") == "desc" else jobs, call.query)
+
     def list_plan_jobs(self, call: Call) -> Any:
         return _page(list(self.plan_jobs.values()), call.query)
+
+    def _add_job(self, name: str, url: str, owner: str, body: dict[str, Any]) -> Job:
+        nodes = [NodeRun(node) for node in dict.fromkeys(map(str, body["scope"]["nodes"]))]
+        self.jobs[name] = Job(name, url, owner, body, nodes, self._journal)
+        return self.jobs[name]
 
     def _job(self, name: str) -> Job:
         if name not in self.jobs:

@@ -22,8 +22,10 @@ class Rbac:
         self.passwords: dict[str, str] = {}
         self._grants: dict[str, _Grant] = {}
 
-    def issue(self, login: str, lifetime: float = DEFAULT_LIFETIME) -> str:
-        token = secrets.token_urlsafe(32)
+    def issue(
+        self, login: str, lifetime: float = DEFAULT_LIFETIME, token: str | None = None
+    ) -> str:
+        token = token or secrets.token_urlsafe(32)
         self._grants[token] = _Grant(login, time.time() + lifetime)
         return token
 

@@ -1,4 +1,4 @@
-"""The PE simulator: the orchestrator's and RBAC's APIs, on one loopback port, over real TLS."""
+"""The PE simulator: the orchestrator, RBAC and PuppetDB, on one loopback port, over real TLS."""
 
 import json
 from collections import deque
@@ -13,9 +13,10 @@ from pydantic import ValidationError
 
 from planrunner.sandbox.certificates import server_context
 from planrunner.sandbox.fleet import Faults, Fleet
+from planrunner.sandbox.journal import Journal
 from planrunner.sandbox.orchestrator import Call, Orchestrator
 from planrunner.sandbox.rbac import Rbac
-from planrunner.sandbox.replies import ApiError
+from planrunner.sandbox.replies import ApiError, required
 
 FAULTS_PATH = "/simulator/faults"
 _ROOT = "/orchestrator/v1"
@@ -29,6 +30,7 @@ _CALLS: tuple[tuple[str, str, Callable[[Orchestrator, Call], Any]], ...] = (
     ("GET", "jobs/{job}", Orchestrator.details),
     ("GET", "jobs/{job}/report", Orchestrator.report),
     ("GET", "jobs/{job}/nodes", Orchestrator.nodes),
+    ("GET", "jobs", Orchestrator.list_jobs),
     ("GET", "plan_jobs", Orchestrator.list_plan_jobs),
 )
 
@@ -37,15 +39,24 @@ class Simulator:
     url: str
 
     def __init__(
-        self, folder: Path, *, task_concurrency: int = 250, environments: Path | None = None
+        self,
+        folder: Path,
+        *,
+        task_concurrency: int = 250,
+        environments: Path | None = None,
+        journal: Journal | None = None,
     ) -> None:
         """Make certificates in `folder`. With `environments`, a job in any other is refused."""
         self.cacert = folder / "ca.pem"
         self.fleet = Fleet()
         self.rbac = Rbac()
-        self.orchestrator = Orchestrator(self.fleet, task_concurrency, environments)
+        self.orchestrator = Orchestrator(
+            self.fleet, task_concurrency, environments, journal or Journal()
+        )
         self.calls: deque[dict[str, Any]] = deque(maxlen=10_000)
         """The latest requests: method, path, and body if there was one."""
+        self.puppetdb_nodes = ["web1.example.com", "web2.example.com"]
+        """PuppetDB's answer to any query about nodes. It does not evaluate queries."""
         self._tls = server_context(folder)
 
     @property
@@ -53,22 +64,38 @@ class Simulator:
         return self.fleet.faults
 
     @asynccontextmanager
-    async def listening(self) -> AsyncIterator["Simulator"]:
+    async def listening(self, port: int = 0) -> AsyncIterator["Simulator"]:
+        await self._open_port(port)
+        try:
+            yield self
+        finally:
+            await self._runner.cleanup()
+            for job in self.orchestrator.jobs.values():
+                await job.abort()
+
+    @asynccontextmanager
+    async def restarting(self) -> AsyncIterator[None]:
+        """Refuse connections while the block lasts. Jobs run on, and open plan jobs are ended."""
+        port = self._runner.addresses[0][1]
+        await self._runner.cleanup()
+        try:
+            yield
+        finally:
+            self.orchestrator.restart()
+            await self._open_port(port)
+
+    async def _open_port(self, port: int) -> None:
         app = web.Application(middlewares=[self._front], client_max_size=64 * 1024 * 1024)
         for method, path, call in _CALLS:
             app.router.add_route(method, f"{_ROOT}/{path}", self._handler(call))
         app.router.add_post("/rbac-api/v1/auth/token", self._log_in)
+        app.router.add_post("/pdb/query/v4{entity:.*}", self._query)
         app.router.add_put(FAULTS_PATH, self._set_faults)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=self._tls, backlog=1024).start()
-            self.url = f"https://127.0.0.1:{runner.addresses[0][1]}"
-            yield self
-        finally:
-            await runner.cleanup()
-            for job in self.orchestrator.jobs.values():
-                await job.abort()
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await self._runner.setup()
+        site = web.TCPSite(self._runner, "127.0.0.1", port, ssl_context=self._tls, backlog=1024)
+        await site.start()
+        self.url = f"https://127.0.0.1:{self._runner.addresses[0][1]}"
 
     @web.middleware
     async def _front(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -97,6 +124,14 @@ class Simulator:
 
     async def _log_in(self, request: web.Request) -> web.Response:
         return web.json_response(self.rbac.log_in(await _body(request)))
+
+    async def _query(self, request: web.Request) -> web.Response:
+        token = request.headers.get("X-Authentication")
+        self.rbac.login_of(token, expired=self.faults.token_expired)
+        query = required(await _body(request), "query", object)
+        if isinstance(query, str) and not query.lstrip().startswith(("nodes", "inventory")):
+            return web.Response(status=400, text=f"PQL parse error: {query}")
+        return web.json_response([{"certname": n, "facts": {}} for n in self.puppetdb_nodes])
 
     async def _set_faults(self, request: web.Request) -> web.Response:
         try:

@@ -56,6 +56,7 @@ class Site:
                 "cacert": "ca.pem",
                 "token_file": "pe-token",
             },
+            "puppetdb": {"url": self.simulator.url},
         }
         for name, value in sections.items():
             config[name] = config.get(name, {}) | value if isinstance(value, dict) else value

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 FILE_NAME = "planrunner.db"
 _LOCK_WAIT = 5.0
-_INSIST_FOR = 24 * 3600
+_INSIST_FOR = 365 * 24 * 3600
 
 
 class Database:
@@ -82,13 +82,10 @@ class Database:
         **kwargs: Args.kwargs,
     ) -> Result:
         """Write what must not be lost, trying again for as long as the database is unavailable."""
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(UnavailableError),
-            wait=tenacity.wait_exponential(multiplier=0.2, max=5),
-            stop=tenacity.stop_after_delay(_INSIST_FOR),
-            reraise=True,
-        )
-        return await retrying(self.write, work, *args, **kwargs)
+        return await _insisting()(self.write, work, *args, **kwargs)
+
+    async def insist_on_reading(self, work: Callable[[Connection], Result]) -> Result:
+        return await _insisting()(self.read, work)
 
     async def _submit(self, begin: str, work: Callable[[Connection], Result]) -> Result:
         deadline = time.monotonic() + _LOCK_WAIT
@@ -137,6 +134,15 @@ class Database:
             except DatabaseError as error:
                 message = f"cannot open {self._path}: {error.orig}; restore it from a backup"
                 raise PlanrunnerError(message) from error
+
+
+def _insisting() -> tenacity.AsyncRetrying:
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(UnavailableError),
+        wait=tenacity.wait_exponential(multiplier=0.2, max=5),
+        stop=tenacity.stop_after_delay(_INSIST_FOR),
+        reraise=True,
+    )
 
 
 def journal_mode(version: tuple[int, int, int]) -> str:

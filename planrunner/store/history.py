@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from planrunner.model import Run, RunSummary, State
-from planrunner.store import jobs, nodes
+from planrunner.store import jobs, nodes, plan_jobs
 from planrunner.store.schema import runs
 from planrunner.wire import RunPage, RunQuery
 
@@ -34,12 +34,14 @@ def standing(conn: Connection, run_id: str) -> Standing | None:
 def get(conn: Connection, run_id: str) -> Run:
     """Return a run that is known to exist."""
     row = conn.execute(select(runs).where(runs.c.id == run_id)).one()
-    outcomes = nodes.of_run(conn, run_id)
+    outcomes, sent = nodes.of_run(conn, run_id), jobs.of_run(conn, run_id)
     return Run(
         **row._asdict(),
         nodes=outcomes,
         node_counts=Counter(outcomes.values()),
-        jobs=jobs.of_run(conn, run_id),
+        jobs=sent,
+        plan_jobs=plan_jobs.of_run(conn, run_id),
+        drift=sorted({job.task for job in sent if job.drift}),
     )
 
 

@@ -2,52 +2,74 @@
 
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
-from planrunner.model import Job, JobState, Outcome, State
+from planrunner.model import TRANSITIONS, Job, JobState, Outcome, overall
 from planrunner.store import nodes
 from planrunner.store.rows import put
 from planrunner.store.schema import jobs, runs
 
 
-def intend(
-    conn: Connection, run_id: str, worker: str, job: Job, outcomes: Mapping[str, Outcome]
-) -> bool:
-    """Record a job before it is sent. False means do not send it: the run is lost or cancelled."""
-    still_ours = select(runs.c.id).where(
-        runs.c.id == run_id,
-        runs.c.state == State.RUNNING,
-        runs.c.worker == worker,
-        runs.c.cancelled_by.is_(None),
-    )
-    if conn.scalar(still_ours) is None:
-        return False
-    record(conn, run_id, job, outcomes)
-    return True
+class Stray(NamedTuple):
+    """A job that may have outlived its run."""
+
+    run_id: str
+    job: Job
+    force: bool
+    since: float
 
 
 def record(conn: Connection, run_id: str, job: Job, outcomes: Mapping[str, Outcome]) -> None:
     """Store what is known of a job, with the node outcomes of the run that it changes."""
     key = {"run_id": run_id, "number": job.number}
-    put(conn, jobs, key, job.model_dump(mode="json"), {"created_at": time.time()})
+    values = job.model_dump(mode="json") | {"watched": not job.state.ended}
+    put(conn, jobs, key, values, {"created_at": time.time()})
     nodes.record(conn, run_id, outcomes)
 
 
 def abandon(conn: Connection, run_id: str) -> None:
-    """Nobody watches the run any longer: whatever was under way is unknown from here on."""
-    under_way = jobs.c.state.in_([JobState.SENDING, JobState.RUNNING])
-    for row in conn.execute(select(jobs).where(jobs.c.run_id == run_id, under_way)).all():
-        job = Job.model_validate(row._asdict())
-        unknown = {"state": JobState.UNKNOWN, "nodes": job.nodes | _unknown(job.nodes)}
-        record(conn, run_id, job.model_copy(update=unknown), {})
-    nodes.record(conn, run_id, _unknown(nodes.of_run(conn, run_id)))
+    """The run has ended: whatever was under way is unknown from here on."""
+    for job in of_run(conn, run_id):
+        if not job.state.ended:
+            state = job.state if job.state is JobState.STOPPING else JobState.UNKNOWN
+            record(conn, run_id, job.changed(state, {}, Outcome.UNKNOWN), {})
+    running = [node for node, now in nodes.of_run(conn, run_id).items() if now is Outcome.RUNNING]
+    nodes.record(conn, run_id, dict.fromkeys(running, Outcome.UNKNOWN))
+
+
+def record_late(conn: Connection, run_id: str, job: Job) -> dict[str, Outcome]:
+    """Store news of an ended run's job, and return the unknown nodes that it settles."""
+    record(conn, run_id, job, {})
+    every = of_run(conn, run_id)
+    now = {
+        node: overall(each.nodes[node] for each in every if node in each.nodes)
+        for node, outcome in nodes.of_run(conn, run_id).items()
+        if outcome is Outcome.UNKNOWN and node in job.nodes
+    }
+    settled: dict[str, Outcome] = {
+        node: outcome for node, outcome in now.items() if outcome is not Outcome.UNKNOWN
+    }
+    nodes.record(conn, run_id, settled)
+    return settled
+
+
+def strays(conn: Connection) -> list[Stray]:
+    query = select(jobs, runs.c.force, runs.c.finished_at).join(runs)
+    rows = conn.execute(query.where(jobs.c.watched, runs.c.state.not_in(TRANSITIONS)))
+    return [
+        Stray(row.run_id, Job.model_validate(row._asdict()), row.force, row.finished_at)
+        for row in rows
+    ]
+
+
+def give_up(conn: Connection, run_id: str, number: int) -> None:
+    """Stop asking PE about a job that it cannot name. The job stays unknown."""
+    one = jobs.update().where(jobs.c.run_id == run_id, jobs.c.number == number)
+    conn.execute(one.values(watched=False))
 
 
 def of_run(conn: Connection, run_id: str) -> list[Job]:
     query = select(jobs).where(jobs.c.run_id == run_id).order_by(jobs.c.number)
     return [Job.model_validate(row) for row in conn.execute(query).mappings()]
-
-
-def _unknown(outcomes: Mapping[str, Outcome]) -> dict[str, Outcome]:
-    return {node: Outcome.UNKNOWN for node, was in outcomes.items() if was is Outcome.RUNNING}

@@ -2,16 +2,20 @@
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from planrunner import metrics
-from planrunner.model import TRANSITIONS, Claim, Outcome, State, Terms, Verdict
-from planrunner.store import events, jobs, nodes, tallies
-from planrunner.store.schema import runs
+from planrunner.errors import some_of
+from planrunner.model import TRANSITIONS, Claim, Outcome, Priority, State, Terms, Verdict
+from planrunner.policy.admission import Room
+from planrunner.store import board, events, jobs, locks, nodes, tallies
+from planrunner.store.rows import put
+from planrunner.store.schema import runs, turns
 
 
 @dataclass(frozen=True)
@@ -24,29 +28,54 @@ class NewRun:
     nodes: Sequence[str]
     terms: Terms
     sealed_input: str
+    queue_timeout: float
     idempotency_key: str | None = None
     request_digest: str | None = None
 
 
+class Orders(NamedTuple):
+    cancelled_by: str | None
+    force: bool
+
+
+class Unfinished(NamedTuple):
+    id: str
+    wrapper: str
+    environment: str
+    state: State
+
+
 def add(conn: Connection, run: NewRun, revision: str) -> str:
     """Queue a run, and return its id."""
-    run_id = secrets.token_hex(8)
-    values = {name: value for name, value in vars(run).items() if name in runs.c}
-    values |= {"terms": run.terms.model_dump(), "revision": revision, "created_at": time.time()}
-    conn.execute(runs.insert().values(id=run_id, state=State.QUEUED, **values))
+    run_id, now = secrets.token_hex(8), time.time()
+    values = {name: value for name, value in vars(run).items() if name in runs.c} | {
+        "terms": run.terms.model_dump(mode="json"),
+        "priority": run.terms.priority.rank,
+        "exclusive": run.terms.exclusive,
+        "max_concurrent": run.terms.max_concurrent,
+        "revision": revision,
+        "created_at": now,
+        "expires_at": now + run.queue_timeout,
+    }
+    conn.execute(runs.insert().values(id=run_id, state=State.QUEUED, force=False, **values))
     events.append(conn, run_id, "state", {"state": State.QUEUED})
     nodes.record(conn, run_id, dict.fromkeys(run.nodes, Outcome.UNTOUCHED))
     return run_id
 
 
-def claim(conn: Connection, worker: str, most: int) -> list[Claim]:
-    """Give the oldest queued runs to `worker`. Once this commits, nobody else can start them."""
-    query = select(runs).where(runs.c.state == State.QUEUED).order_by(runs.c.position).limit(most)
+def claim(
+    conn: Connection, worker: str, room: Room, max_per_requester: int | None = None
+) -> list[Claim]:
+    """Give the next runs to `worker`. Once this commits, nobody else can start them."""
     claims = []
-    for row in conn.execute(query).all():
+    for run_id in board.admissible(conn, room, max_per_requester):
         now = time.time()
-        if _move(conn, row.id, State.RUNNING, worker=worker, started_at=now):
-            events.append(conn, row.id, "state", {"state": State.RUNNING})
+        if _move(conn, run_id, State.RUNNING, worker=worker, started_at=now):
+            row = conn.execute(select(runs).where(runs.c.id == run_id)).one()
+            if row.exclusive:
+                locks.take(conn, run_id, nodes.of_run(conn, run_id))
+            put(conn, turns, {"requester": row.requester}, {"taken_at": now})
+            events.append(conn, run_id, "state", {"state": State.RUNNING})
             tallies.add(conn, metrics.run_started(row.wrapper, now - row.created_at))
             claims.append(Claim.model_validate(row._asdict()))
     return claims
@@ -59,9 +88,11 @@ def finish(conn: Connection, run_id: str, verdict: Verdict) -> bool:
     ending = {"finished_at": now, "result": verdict.result, "error": error, "sealed_input": None}
     if not _move(conn, run_id, verdict.state, **ending):
         return False
-    jobs.abandon(conn, run_id)
-    nodes.record(conn, run_id, verdict.nodes)
-    # Followers stop at this event, so it comes last.
+    _leave(conn, run_id, verdict)
+    if busy := sorted({node for job in jobs.of_run(conn, run_id) for node in job.busy_nodes}):
+        text = f"these nodes may still be busy: {some_of(busy, 20)}"
+        events.append_log(conn, run_id, events.note(text))
+    # Followers stop at this event.
     events.append(conn, run_id, "state", {"state": verdict.state})
     row = conn.execute(select(runs.c.wrapper, runs.c.started_at).where(runs.c.id == run_id)).one()
     duration = None if row.started_at is None else now - row.started_at
@@ -77,8 +108,7 @@ def attach_late(conn: Connection, run_id: str, verdict: Verdict) -> None:
         conn.execute(
             runs.update().where(runs.c.id == run_id).values(result=verdict.result, error=error)
         )
-        jobs.abandon(conn, run_id)
-        nodes.record(conn, run_id, verdict.nodes)
+        _leave(conn, run_id, verdict)
 
 
 def request_cancel(conn: Connection, run_id: str, user: str) -> None:
@@ -87,16 +117,34 @@ def request_cancel(conn: Connection, run_id: str, user: str) -> None:
     conn.execute(runs.update().where(runs.c.id == run_id, unasked).values(cancelled_by=user))
 
 
+def request_force(conn: Connection, run_id: str) -> None:
+    conn.execute(runs.update().where(runs.c.id == run_id).values(force=True))
+
+
+def may_send(conn: Connection, run_id: str, worker: str) -> bool:
+    """Tell whether a worker may still send a run's jobs: it is neither lost nor cancelled."""
+    ours = [_is(State.RUNNING), runs.c.worker == worker, runs.c.cancelled_by.is_(None)]
+    return conn.scalar(select(runs.c.id).where(runs.c.id == run_id, *ours)) is not None
+
+
 def has_queued(conn: Connection) -> bool:
     return conn.scalar(select(runs.c.id).where(_is(State.QUEUED)).limit(1)) is not None
 
 
-def held_by(conn: Connection, worker: str) -> dict[str, str | None]:
-    """Map each run that the worker is running to whoever asked to cancel it."""
-    query = select(runs.c.id, runs.c.cancelled_by).where(
-        _is(State.RUNNING), runs.c.worker == worker
-    )
-    return {row.id: row.cancelled_by for row in conn.execute(query)}
+def queued_by(conn: Connection) -> Counter[str]:
+    query = select(runs.c.requester, func.count()).where(_is(State.QUEUED))
+    return Counter({row[0]: row[1] for row in conn.execute(query.group_by(runs.c.requester))})
+
+
+def overdue(conn: Connection, most: int) -> list[str]:
+    query = select(runs.c.id).where(_is(State.QUEUED), runs.c.expires_at <= time.time())
+    return list(conn.scalars(query.limit(most)))
+
+
+def held_by(conn: Connection, worker: str) -> dict[str, Orders]:
+    query = select(runs.c.id, runs.c.cancelled_by, runs.c.force)
+    rows = conn.execute(query.where(_is(State.RUNNING), runs.c.worker == worker))
+    return {row.id: Orders(row.cancelled_by, row.force) for row in rows}
 
 
 def running(conn: Connection) -> dict[str, str]:
@@ -105,9 +153,26 @@ def running(conn: Connection) -> dict[str, str]:
     return {row.id: row.worker for row in conn.execute(query)}
 
 
+def loads(conn: Connection) -> Counter[tuple[str, bool]]:
+    """Count running runs by their worker, and by whether they are urgent."""
+    query = select(runs.c.worker, runs.c.priority).where(_is(State.RUNNING))
+    return Counter((worker, rank >= Priority.URGENT.rank) for worker, rank in conn.execute(query))
+
+
+def unfinished(conn: Connection) -> list[Unfinished]:
+    query = select(*(runs.c[name] for name in Unfinished._fields)).where(_is(*TRANSITIONS))
+    return [Unfinished(r.id, r.wrapper, r.environment, State(r.state)) for r in conn.execute(query)]
+
+
 def pinned_revisions(conn: Connection) -> set[str]:
     """Return the revisions of the runs that have not ended."""
     return set(conn.scalars(select(runs.c.revision).where(_is(*TRANSITIONS)).distinct()))
+
+
+def _leave(conn: Connection, run_id: str, verdict: Verdict) -> None:
+    jobs.abandon(conn, run_id)
+    nodes.record(conn, run_id, verdict.nodes)
+    locks.release_idle(conn, run_id)
 
 
 def _is(*states: State) -> ColumnElement[bool]:

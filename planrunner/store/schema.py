@@ -35,6 +35,12 @@ runs = Table(
     Column("request_digest", Text),
     Column("worker", Text),
     Column("cancelled_by", Text),
+    Column("force", Boolean, nullable=False),
+    # These three repeat what `terms` holds, so that an index can sum up the queue.
+    Column("priority", Integer, nullable=False),
+    Column("exclusive", Boolean, nullable=False),
+    Column("max_concurrent", Integer),
+    Column("expires_at", Double, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("started_at", Double),
     Column("finished_at", Double),
@@ -48,6 +54,12 @@ runs = Table(
     Index("runs_by_state", "state", "position"),
     Index("runs_by_requester", "requester", "position"),
     Index("runs_by_wrapper", "wrapper", "position"),
+    Index("runs_by_expiry", "state", "expires_at"),
+    Index(
+        "runs_by_lane",
+        *("state", "priority", "requester", "wrapper", "environment", "exclusive"),
+        *("max_concurrent", "position"),
+    ),
 )
 
 run_nodes = Table(
@@ -69,6 +81,47 @@ jobs = Table(
     Column("plan_job", Text),
     Column("created_at", Double, nullable=False),
     Column("nodes", JSON, nullable=False),
+    Column("drift", JSON, nullable=False),
+    Column("force_tried", Boolean, nullable=False),
+    Column("watched", Boolean, nullable=False),
+    Index("jobs_watched", "watched"),
+)
+
+plan_jobs = Table(
+    "plan_jobs",
+    metadata,
+    Column("run_id", Text, ForeignKey("runs.id"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("open", Boolean, nullable=False),
+    Index("plan_jobs_open", "open"),
+)
+
+locks = Table(
+    "locks",
+    metadata,
+    Column("node", Text, primary_key=True),
+    Column("run_id", Text, ForeignKey("runs.id"), nullable=False),
+    Column("created_at", Double, nullable=False),
+    Index("locks_by_run", "run_id"),
+)
+
+freezes = Table(
+    "freezes",
+    metadata,
+    # A key cannot be null, so the empty text stands for every one.
+    Column("wrapper", Text, primary_key=True),
+    Column("environment", Text, primary_key=True),
+    Column("reason", Text, nullable=False),
+    Column("user_name", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+)
+
+turns = Table(
+    "turns",
+    metadata,
+    Column("requester", Text, primary_key=True),
+    Column("taken_at", Double, nullable=False),
 )
 
 events = Table(
@@ -94,6 +147,7 @@ workers = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("expires_at", Double, nullable=False),
+    Column("standing", JSON, nullable=False),
 )
 
 leases = Table(

@@ -1,9 +1,10 @@
-"""Which workers live, and which of them does the background work."""
+"""Which workers live, how they stand, and which of them does the background work."""
 
 import time
 
 from sqlalchemy import Connection, select
 
+from planrunner.model import Record, Wait
 from planrunner.store.rows import put
 from planrunner.store.schema import leases, workers
 
@@ -13,14 +14,30 @@ LEASE = 15.0
 _BACKGROUND = "background"
 
 
-def heartbeat(conn: Connection, worker: str) -> bool:
+class Standing(Record):
+    capacity: int
+    reserved: int = 0
+    draining: bool = False
+    paused: Wait | None = None
+    """Why it claims nothing although it has room."""
+    address: str | None = None
+    """Where its process serves the API too, or wants to."""
+
+
+def heartbeat(conn: Connection, worker: str, standing: Standing) -> bool:
     """Renew a worker's lease, and tell whether the background work is now its own."""
     now = time.time()
     conn.execute(workers.delete().where(workers.c.expires_at < now - 3600))
-    put(conn, workers, {"id": worker}, {"expires_at": now + LEASE})
+    values = {"expires_at": now + LEASE, "standing": standing.model_dump(mode="json")}
+    put(conn, workers, {"id": worker}, values)
+    alive = living(conn)
     holder = conn.scalar(select(leases.c.worker).where(leases.c.name == _BACKGROUND))
-    if holder in living(conn):
-        return bool(holder == worker)
+    if holder in alive and holder != worker:
+        return False
+    # A draining worker may be the old side of an upgrade, so it gives way.
+    if standing.draining and not all(other.draining for other in alive.values()):
+        conn.execute(leases.delete().where(leases.c.name == _BACKGROUND))
+        return False
     put(conn, leases, {"name": _BACKGROUND}, {"worker": worker})
     return True
 
@@ -29,5 +46,11 @@ def retire(conn: Connection, worker: str) -> None:
     conn.execute(workers.delete().where(workers.c.id == worker))
 
 
-def living(conn: Connection) -> set[str]:
-    return set(conn.scalars(select(workers.c.id).where(workers.c.expires_at > time.time())))
+def living(conn: Connection) -> dict[str, Standing]:
+    rows = conn.execute(select(workers).where(workers.c.expires_at > time.time()))
+    return {row.id: Standing.model_validate(row.standing) for row in rows}
+
+
+def prove_writable(conn: Connection) -> None:
+    """Change one row. On a full disk, a transaction that writes nothing would still commit."""
+    put(conn, leases, {"name": "probe"}, {"worker": str(time.time())})

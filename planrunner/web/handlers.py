@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from planrunner import wire
 from planrunner.errors import UnavailableError
 from planrunner.policy.roles import Caller
-from planrunner.runs import deploys, health, view
+from planrunner.runs import deploys, freeze, health, unlock, view
 from planrunner.runs.cancel import cancel
 from planrunner.runs.context import Context
 from planrunner.runs.submit import submit
@@ -36,7 +36,8 @@ async def get_run(request: web.Request, context: Context, caller: Caller) -> web
 
 
 async def cancel_run(request: web.Request, context: Context, caller: Caller) -> web.Response:
-    return _json(await cancel(context, caller, reading.run_id(request)), 202)
+    body = await reading.read_body(request, wire.CancelRequest)
+    return _json(await cancel(context, caller, reading.run_id(request), force=body.force), 202)
 
 
 async def get_log(request: web.Request, context: Context, caller: Caller) -> web.Response:
@@ -80,6 +81,29 @@ async def code_manager_hook(request: web.Request, context: Context, caller: Call
     hook = await reading.read_body(request, wire.CodeManagerHook)
     complete = await deploys.hear_code_manager(context, caller, hook)
     return _json(wire.Status(status="announced" if complete else "ignored"), 202)
+
+
+async def add_freeze(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    body = await reading.read_body(request, wire.FreezeRequest)
+    return _json(await freeze.freeze(context.database, caller, body, context.policy.wrappers))
+
+
+async def thaw(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    body = await reading.read_body(request, wire.ThawRequest)
+    return _json(await freeze.thaw(context.database, caller, body))
+
+
+async def list_freezes(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    return _json(await freeze.list_freezes(context.database))
+
+
+async def list_locks(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    return _json(await unlock.list_locks(context, caller))
+
+
+async def unlock_nodes(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    body = await reading.read_body(request, wire.UnlockRequest)
+    return _json(await unlock.unlock(context, caller, body))
 
 
 async def metrics(context: Context) -> web.Response:

@@ -61,11 +61,12 @@ def _operation(route: Route | OpenRoute, status: str) -> dict[str, Any]:
 
 
 def _guarded(route: Route) -> dict[str, Any]:
-    operation = _operation(route, "202" if route.method == "POST" else "200")
+    operation = _operation(route, str(route.status))
     operation["security"] = [{"bearer": []}, *([{"query": []}] if route.token_in_query else [])]
     operation["parameters"] = _parameters(route)
     if route.body:
-        operation["requestBody"] = {"required": True, "content": _content(route.body)}
+        required = any(field.is_required() for field in route.body.model_fields.values())
+        operation["requestBody"] = {"required": required, "content": _content(route.body)}
     return operation
 
 

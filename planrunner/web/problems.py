@@ -20,9 +20,14 @@ _STATUS = {
     errors.ConflictError: 409,
     errors.TooLargeError: 413,
     errors.InvalidError: 422,
+    errors.BusyError: 429,
     errors.UnavailableError: 503,
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "30"},
+    503: {"Retry-After": "5"},
+}
 
 
 @web.middleware

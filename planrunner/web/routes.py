@@ -27,6 +27,7 @@ class Route:
     query: type[BaseModel] | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     token_in_query: bool = False
+    status: int = 200
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ ROUTES = (
         Run,
         body=wire.RunRequest,
         headers={"Idempotency-Key": "Repeats with this key and body get the same run."},
+        status=202,
     ),
     Route(
         "GET",
@@ -75,6 +77,8 @@ ROUTES = (
         handlers.cancel_run,
         "Cancel one of the caller's runs, or with cancel_any anyone's.",
         Run,
+        body=wire.CancelRequest,
+        status=202,
     ),
     Route(
         "GET",
@@ -97,6 +101,7 @@ ROUTES = (
         "Announce a deploy. Needs publish_code.",
         wire.Status,
         body=wire.PublishRequest,
+        status=202,
     ),
     Route(
         "POST",
@@ -106,6 +111,39 @@ ROUTES = (
         wire.Status,
         body=wire.CodeManagerHook,
         token_in_query=True,  # Code Manager cannot send a header
+        status=202,
+    ),
+    Route(
+        "POST",
+        "/api/v1/freeze",
+        handlers.add_freeze,
+        "Start no run, and send no job, until a thaw. Needs freeze.",
+        wire.FreezeList,
+        body=wire.FreezeRequest,
+    ),
+    Route(
+        "POST",
+        "/api/v1/thaw",
+        handlers.thaw,
+        "Lift a freeze. Needs freeze.",
+        wire.FreezeList,
+        body=wire.ThawRequest,
+    ),
+    Route("GET", "/api/v1/freezes", handlers.list_freezes, "List the freezes.", wire.FreezeList),
+    Route(
+        "GET",
+        "/api/v1/locks",
+        handlers.list_locks,
+        "List the node locks of the runs that the caller may see.",
+        wire.LockList,
+    ),
+    Route(
+        "POST",
+        "/api/v1/unlock",
+        handlers.unlock_nodes,
+        "Release locks that have outlived their run. Needs cancel_any.",
+        wire.LockList,
+        body=wire.UnlockRequest,
     ),
 )
 

@@ -1,4 +1,4 @@
-"""The bodies of Bolt's calls to the orchestrator. Fields that are not named here never reach PE."""
+"""The bodies of Bolt's calls to the gateway. Fields that are not named here never reach PE."""
 
 from typing import Any
 
@@ -12,12 +12,6 @@ class PlanStart(BaseModel):
     sensitive: list[str] = []
 
 
-class PlanFinish(BaseModel):
-    plan_job: str
-    result: Any
-    status: str
-
-
 class Nodes(BaseModel):
     nodes: list[str] = Field(min_length=1)
 
@@ -28,4 +22,8 @@ class Task(BaseModel):
     scope: Nodes
     noop: bool | None = None
     description: str | None = None
-    plan_job: str | None = None
+
+
+class Query(BaseModel):
+    query: Any
+    entity: str = ""

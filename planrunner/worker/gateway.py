@@ -1,4 +1,4 @@
-"""The worker's loopback server, which Bolt takes for the orchestrator.
+"""The worker's loopback server, which Bolt takes for the orchestrator and for PuppetDB.
 
 Bolt presents a token that is good for one run. Only the calls that Bolt makes have a route.
 """
@@ -15,35 +15,35 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
-from planrunner.errors import ForbiddenError, NotFoundError, RefusedError
-from planrunner.pe.https import PeError, PeRefusedError
+from planrunner.errors import ConflictError, ForbiddenError, NotFoundError, RefusedError
+from planrunner.pe.https import HugeReplyError, PeError, PeRefusedError
 from planrunner.worker import calls
 from planrunner.worker.relay import Relay
 
 _MAX_BODY = 64 * 1024 * 1024  # PCP's own limit on a message
-_COMMAND_GRACE = 20.0
+_STATUS = {ForbiddenError: 403, NotFoundError: 404, ConflictError: 409}
 
 Call = Callable[[Relay, Any], Awaitable[Any]]
 
-_POSTS: Mapping[str, tuple[Call, type[BaseModel]]] = {
-    "command/plan_start": (Relay.plan_start, calls.PlanStart),
-    "command/plan_task": (Relay.task, calls.Task),
-    "command/task": (Relay.task, calls.Task),
-    "command/plan_finish": (Relay.plan_finish, calls.PlanFinish),
-    "inventory": (Relay.inventory, calls.Nodes),
+_POSTS: Mapping[str, tuple[Call, type[BaseModel] | None]] = {
+    "/orchestrator/v1/command/plan_start": (Relay.plan_start, calls.PlanStart),
+    "/orchestrator/v1/command/plan_task": (Relay.task, calls.Task),
+    "/orchestrator/v1/command/task": (Relay.task, calls.Task),
+    "/orchestrator/v1/command/plan_finish": (Relay.plan_finish, None),
+    "/orchestrator/v1/inventory": (Relay.inventory, calls.Nodes),
+    "/pdb/query/v4{entity:(/[a-z_-]+)?}": (Relay.query, calls.Query),
 }
 _GETS: Mapping[str, Call] = {
-    "jobs/{job}": Relay.poll,
-    "jobs/{job}/report": Relay.report,
-    "jobs/{job}/nodes": Relay.nodes,
+    "/orchestrator/v1/jobs/{job}": Relay.poll,
+    "/orchestrator/v1/jobs/{job}/report": Relay.report,
+    "/orchestrator/v1/jobs/{job}/nodes": Relay.nodes,
 }
 
 
 @dataclass
 class _Pass:
     relay: Relay
-    reads: set[asyncio.Task[Any]] = field(default_factory=set)
-    commands: set[asyncio.Task[Any]] = field(default_factory=set)
+    calls: set[asyncio.Task[Any]] = field(default_factory=set)
 
 
 class Gateway:
@@ -56,9 +56,9 @@ class Gateway:
     async def listening(self) -> AsyncIterator[None]:
         app = web.Application(client_max_size=_MAX_BODY)
         for path, (call, model) in _POSTS.items():
-            app.router.add_post(f"/orchestrator/v1/{path}", self._handler(call, model))
+            app.router.add_post(path, self._handler(call, model))
         for path, call in _GETS.items():
-            app.router.add_get(f"/orchestrator/v1/{path}", self._handler(call, None))
+            app.router.add_get(path, self._handler(call, None))
         app.router.add_route("*", "/{anything:.*}", _no_such_call)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
@@ -78,52 +78,65 @@ class Gateway:
             yield token
         finally:
             del self._passes[token]
-            relay.stopping.set()
-            if held.commands:  # a job that is on its way can be stopped only once PE names it
-                await asyncio.wait(held.commands, timeout=_COMMAND_GRACE)
-            unfinished = held.reads | held.commands
-            for task in unfinished:
+            for task in held.calls:
                 task.cancel()
-            await asyncio.gather(*unfinished, return_exceptions=True)
+            await asyncio.gather(*held.calls, return_exceptions=True)
 
     def _handler(self, call: Call, model: type[BaseModel] | None) -> Handler:
         async def handle(request: web.Request) -> web.Response:
             token = request.headers.get("X-Authentication", "")
-            body = await request.read() if token in self._passes else b""
-            if (held := self._passes.get(token)) is None:
-                return _error(401, "unknown-token", "the gateway does not know this token")
             try:
-                argument = model.model_validate_json(body) if model else request.match_info["job"]
+                argument = await _argument(request, model) if token in self._passes else None
             except ValidationError as error:
-                place = ".".join(map(str, error.errors()[0]["loc"]))
-                return _error(400, "malformed-call", f"the gateway cannot read the call's {place}")
-            task = asyncio.create_task(_answer(held.relay, call, argument))
-            tasks = held.commands if model else held.reads
-            tasks.add(task)
-            task.add_done_callback(tasks.discard)
+                place = ".".join(map(str, error.errors()[0]["loc"])) or "body"
+                return _error(request, 400, "malformed-call", f"cannot read the call's {place}")
+            except ConnectionError:
+                return _error(request, 400, "malformed-call", "the call was cut off")
+            if (held := self._passes.get(token)) is None:
+                return _error(request, 401, "unknown-token", "the gateway does not know this token")
+            task = asyncio.create_task(_answer(request, held.relay, call, argument))
+            held.calls.add(task)
+            task.add_done_callback(held.calls.discard)
             return await task
 
         return handle
 
 
-async def _answer(relay: Relay, call: Call, argument: Any) -> web.Response:
+async def _argument(request: web.Request, model: type[BaseModel] | None) -> Any:
+    if model is None:
+        await request.release()
+        return request.match_info.get("job")
+    argument = model.model_validate_json(await request.read())
+    if isinstance(argument, calls.Query):
+        argument.entity = request.match_info["entity"].lstrip("/")
+    return argument
+
+
+async def _answer(request: web.Request, relay: Relay, call: Call, argument: Any) -> web.Response:
     structlog.contextvars.bind_contextvars(run_id=relay.run_id)
     try:
         return web.json_response(await call(relay, argument))
     except PeRefusedError as error:
-        return web.json_response(error.body, status=error.status)
+        return _refusal(request, error.status, error.body)
+    except HugeReplyError as error:
+        return _error(request, 502, "reply-too-large", str(error))
     except PeError as error:
-        return _error(502, "orchestrator-unavailable", str(error))
+        return _error(request, 502, "orchestrator-unavailable", str(error))
     except RefusedError as error:
-        status = {ForbiddenError: 403, NotFoundError: 404}.get(type(error), 503)
-        return _error(status, error.code, str(error))
+        return _error(request, _STATUS.get(type(error), 503), error.code, str(error))
 
 
 async def _no_such_call(request: web.Request) -> web.Response:
-    return _error(403, "call-not-allowed", "the gateway relays only the calls that a plan needs")
+    message = "planrunner relays only the calls that a plan needs, and PuppetDB's only to read"
+    return _error(request, 403, "call-not-allowed", message)
 
 
-def _error(status: int, code: str, message: str) -> web.Response:
+def _error(request: web.Request, status: int, code: str, message: str) -> web.Response:
+    return _refusal(request, status, {"kind": f"planrunner/{code}", "msg": message, "details": {}})
+
+
+def _refusal(request: web.Request, status: int, body: Mapping[str, Any]) -> web.Response:
     """Answer in PE's error shape, which Bolt makes the step's error."""
-    body = {"kind": f"planrunner/{code}", "msg": message, "details": {}}
+    if request.path.startswith("/pdb/"):  # any status but 400 fails all of a run's later queries
+        return web.Response(status=400, text=str(body["msg"]))
     return web.json_response(body, status=status)

@@ -1,181 +1,158 @@
-"""One run's side of the gateway: each call that Bolt makes, checked, recorded and passed to PE."""
+"""One run's side of the gateway.
+
+Bolt is told at once that its job has started, under a number of ours, while the job is checked,
+held, sent and watched beside it. So a freeze or an outage ties up none of Bolt's five connections,
+and PE is polled at our pace, not Bolt's.
+"""
 
 import asyncio
-from contextlib import suppress
+import itertools
 from typing import Any
 
 import structlog
 
-from planrunner.errors import ForbiddenError, NotFoundError, UnavailableError, some_of
-from planrunner.model import Claim, JobState, Outcome, State, Verdict
-from planrunner.pe.https import NoAnswerError, NotSentError, PeError, PeRefusedError
-from planrunner.pe.orchestrator import Orchestrator, job_state, node_outcomes
+from planrunner.errors import ForbiddenError, NotFoundError, UnavailableError
+from planrunner.model import Job, JobState, Outcome, Verdict
+from planrunner.pe.https import PeError
+from planrunner.pe.puppetdb import PuppetDb
+from planrunner.pe.stopping import finish_plan_job, stop_job
 from planrunner.policy.masking import Masker
 from planrunner.policy.scope import require_nodes, require_task
+from planrunner.store import plan_jobs
 from planrunner.worker import calls
-from planrunner.worker.ledger import Ledger
-from planrunner.worker.runlog import RunLog
+from planrunner.worker.sender import RunParts, Sender
+from planrunner.worker.watcher import watch
 
 log = structlog.get_logger()
 
-_WIND_DOWN = 20.0
-"""Seconds that PE gets for each call after Bolt has gone. A run has to end even if PE hangs."""
+_HOLD = 20.0
+"""Seconds for which a poll is kept open, so that Bolt hears of a job's end at once."""
+_WIND_DOWN = 10.0
+"""Seconds that PE gets for each stage after Bolt has gone. Aftercare does whatever is left."""
 
 
 class Relay:
-    """Its calls raise RefusedError or PeError."""
+    """Bolt's calls raise RefusedError or PeError, which fails the plan's step."""
 
-    def __init__(
-        self, claim: Claim, pe: Orchestrator, ledger: Ledger, run_log: RunLog, masker: Masker
-    ) -> None:
-        self.run_id = claim.id
-        self.stopping = asyncio.Event()
-        self._claim = claim
-        self._pe = pe
-        self._ledger = ledger
-        self._log = run_log
+    def __init__(self, parts: RunParts, puppetdb: PuppetDb | None, masker: Masker) -> None:
+        self.run_id = parts.claim.id
+        self.many_connections = False
+        self._parts = parts
+        self._puppetdb = puppetdb
         self._masker = masker
-        self._plan_jobs: dict[str, bool] = {}  # whether each is still open
-        self._numbers: dict[str, int] = {}  # the ledger's number for each of PE's jobs
-        self._last_poll: dict[str, Any] = {}
+        self._sender = Sender(parts)
+        self._numbers = itertools.count(1)
+        self._steps: dict[str, asyncio.Task[Any]] = {}
+        self._touched: set[str] = set()
 
     async def plan_start(self, call: calls.PlanStart) -> Any:
         call.params = self._masker.value(call.params)
-        reply = await self._pe.post("command/plan_start", call.model_dump(exclude_unset=True))
-        self._plan_jobs[_name_in(reply)] = True
-        return reply
+        self._sender.plan = call.model_dump(exclude_unset=True)
+        return {"name": self.run_id}
 
-    async def plan_finish(self, call: calls.PlanFinish) -> Any:
-        self._require_plan_job(call.plan_job)
-        call.result = self._masker.value(call.result)
-        reply = await self._pe.post("command/plan_finish", call.model_dump())
-        self._plan_jobs[call.plan_job] = False
-        return reply
+    async def plan_finish(self, call: None) -> Any:
+        """PE is told by `finish_plan_jobs`, which also serves a Bolt that never gets this far."""
+        return {"name": self.run_id}
 
     async def inventory(self, call: calls.Nodes) -> Any:
-        require_nodes(self._claim.terms, call.nodes)
-        return await self._pe.post("inventory", call.model_dump())
+        require_nodes(self._parts.claim.terms, call.nodes)
+        return await self._parts.pe.ask("inventory", call.model_dump())
+
+    async def query(self, call: calls.Query) -> Any:
+        if self._puppetdb is None:
+            raise NotFoundError("no-puppetdb", "planrunner's config has no puppetdb.url")
+        return await self._puppetdb.query(call.entity, call.query)
 
     async def task(self, call: calls.Task) -> Any:
-        number = await self._admit(call)
-        body = call.model_dump(exclude_unset=True) | {"environment": self._claim.environment}
-        if call.description:
-            body["description"] = self._masker.text(call.description)
+        self._require_going()
+        terms, nodes = self._parts.claim.terms, dict.fromkeys(call.scope.nodes, Outcome.RUNNING)
+        job = Job(number=next(self._numbers), task=call.task, state=JobState.SENDING, nodes=nodes)
         try:
-            reply = await self._pe.post(f"command/{'plan_task' if call.plan_job else 'task'}", body)
-            pe_job = _name_in(reply.get("job") if isinstance(reply, dict) else None)
-        except (PeRefusedError, NotSentError) as error:
-            await self._ledger.refused(number)
-            await self._log.note(f"PE did not take task {call.task}: {error}")
+            require_task(terms, call.task)
+            require_nodes(terms, nodes, self._touched)
+        except ForbiddenError as error:
+            shown = {self._masker.text(node): outcome for node, outcome in nodes.items()}
+            await self._sender.refuse(job.model_copy(update={"nodes": shown}), error)
             raise
-        except NoAnswerError as error:
-            await self._ledger.progress(number, JobState.UNKNOWN, {})
-            await self._log.note(f"task {call.task} may or may not have started: {error}")
-            raise
-        self._numbers[pe_job] = number
-        log.info("job_sent", task=call.task, pe_job=pe_job, nodes=len(call.scope.nodes))
-        await self._ledger.sent(number, pe_job)
-        return reply
+        self._touched |= nodes.keys()
+        call.description = call.description and self._masker.text(call.description)
+        name = str(job.number)
+        self._steps[name] = asyncio.create_task(
+            self._step(job, call.model_dump(exclude_unset=True))
+        )
+        return {"job": {"id": name, "name": name}}
 
-    async def poll(self, pe_job: str) -> Any:
-        """Relay a poll. Bolt asks about nodes only at the end, so ask when their counts move."""
-        number = self._number(pe_job)
-        details = await self._pe.get(f"jobs/{pe_job}")
-        before, self._last_poll[pe_job] = self._last_poll.get(pe_job, {}), details
-        if job_state(details) is JobState.RUNNING and _ended_nodes(details) != _ended_nodes(before):
-            with suppress(PeError):  # progress is a courtesy; the job's end is not
-                nodes = await self._pe.get(f"jobs/{pe_job}/nodes", patient=False)
-                await self._ledger.progress(number, JobState.RUNNING, node_outcomes(nodes))
-        return details
+    async def poll(self, name: str) -> Any:
+        step = self._find(name)
+        if self.many_connections or len(self._steps) == 1:
+            await asyncio.wait([step], timeout=_HOLD)
+        self._require_going()
+        if step.done() and step.exception():
+            self._steps.pop(name, None)
+            step.result()
+        return {"name": name, "state": "finished" if step.done() else "running"}
 
-    async def report(self, pe_job: str) -> Any:
-        self._number(pe_job)
-        return await self._pe.get(f"jobs/{pe_job}/report")
+    async def report(self, name: str) -> Any:
+        self._find(name)
+        return {"items": []}  # Bolt asks for it, and does not read it
 
-    async def nodes(self, pe_job: str) -> Any:
-        number = self._number(pe_job)
-        nodes = await self._pe.get(f"jobs/{pe_job}/nodes")
-        state = job_state(self._last_poll.pop(pe_job, {}))
-        await self._ledger.progress(number, state, node_outcomes(nodes))
-        return nodes
+    async def nodes(self, name: str) -> Any:
+        await asyncio.wait([step := self._find(name)])
+        self._require_going()
+        self._steps.pop(name, None)
+        return step.result()
 
-    async def stop_jobs(self) -> None:
+    def halt(self) -> None:
+        """Send no more jobs."""
+        self._sender.halted = True
+        for step in self._steps.values():
+            step.cancel()
+
+    async def stop_jobs(self, *, force: bool) -> None:
         """Stop whatever Bolt left running in PE, and record what is known of it."""
-        left = [
-            job for job, n in self._numbers.items() if self._ledger[n].state is JobState.RUNNING
-        ]
-        await asyncio.gather(*map(self._stop, left))
-        await self._ledger.save()
-        doubtful = (Outcome.RUNNING, Outcome.UNKNOWN)
-        if busy := [node for node, now in self._ledger.outcomes.items() if now in doubtful]:
-            await self._log.note(f"these nodes may still be busy: {some_of(busy, 20)}")
+        self.halt()
+        await asyncio.gather(*self._steps.values(), return_exceptions=True)
+        await self._sender.settle(_WIND_DOWN)
+        ledger = self._parts.ledger
+        left = [job for job in ledger.jobs.values() if job.pe_job and not job.state.ended]
+        await asyncio.gather(*(self._stop(job, force) for job in left))
+        await ledger.save()
 
     async def finish_plan_jobs(self, verdict: Verdict) -> None:
-        """Close the plan jobs that Bolt left open, which PE would show as running for ever."""
-        ending = {
-            "result": verdict.error.model_dump() if verdict.error else "",
-            "status": "success" if verdict.state in (State.SUCCEEDED, State.PARTIAL) else "failure",
-        }
+        parts = self._parts
+        for name in self._sender.plan_jobs:
+            try:
+                await asyncio.wait_for(finish_plan_job(parts.pe, name, verdict), _WIND_DOWN)
+            except (PeError, TimeoutError):
+                return
+            await parts.database.insist(plan_jobs.close, self.run_id, name)
+
+    async def _step(self, job: Job, body: dict[str, Any]) -> Any:
+        await self._parts.log.flush()  # so that a step's own line comes before its nodes' progress
+        return await watch(self._parts, await self._sender.send(job, body))
+
+    async def _stop(self, job: Job, force: bool) -> None:
+        parts = self._parts
+
+        # Neither waits for the database: the job has to stop even while that is away.
+        async def record(news: Job) -> None:
+            parts.ledger.remember(news)
+
+        async def note(text: str) -> None:
+            parts.log.note(text)
+
         try:
             async with asyncio.timeout(_WIND_DOWN):
-                for plan_job in [name for name, is_open in self._plan_jobs.items() if is_open]:
-                    with suppress(PeRefusedError):  # a restart of PE has closed it already
-                        await self._pe.post("command/plan_finish", {"plan_job": plan_job, **ending})
+                await stop_job(parts.pe, job, force=force, record=record, note=note)
         except (PeError, TimeoutError) as error:
-            log.warning("plan_job_left_open", error=str(error))
+            why = str(error) or "PE did not answer"
+            parts.log.note(f"PE job {job.pe_job} will be stopped as soon as PE allows: {why}")
 
-    async def _admit(self, call: calls.Task) -> int:
-        await self._log.flush()  # so that a step's own line comes before its nodes' progress
-        try:
-            if call.plan_job is not None:
-                self._require_plan_job(call.plan_job)
-            require_task(self._claim.terms, call.task)
-            require_nodes(self._claim.terms, call.scope.nodes, self._ledger.touched)
-        except ForbiddenError as error:
-            await self._log.note(f"refused task {call.task}: {error}")
-            raise
-        number = await self._ledger.intend(call.task, call.plan_job, call.scope.nodes)
-        if number is None:
-            # The run is about to be stopped. Answering now would let Bolt call that a failure.
-            await self.stopping.wait()
-        elif self.stopping.is_set():
-            await self._ledger.refused(number)
-        else:
-            return number
-        raise UnavailableError("run-stopped", "the run is being stopped")
-
-    async def _stop(self, pe_job: str) -> None:
-        state, outcomes, failure = JobState.UNKNOWN, {}, None
-        try:
-            async with asyncio.timeout(_WIND_DOWN):
-                state = job_state(await self._pe.get(f"jobs/{pe_job}"))
-                if state is JobState.RUNNING:
-                    state = JobState.UNKNOWN
-                    await self._pe.post("command/stop", {"job": pe_job})
-                    state = JobState.STOPPED
-                outcomes = node_outcomes(await self._pe.get(f"jobs/{pe_job}/nodes"))
-        except (PeError, TimeoutError) as error:
-            failure = str(error) or "PE did not answer"
-        await self._ledger.progress(self._numbers[pe_job], state, outcomes)
-        if state is JobState.UNKNOWN:
-            await self._log.note(f"cannot stop PE job {pe_job}, so stop it in PE: {failure}")
-
-    def _number(self, pe_job: str) -> int:
-        if pe_job not in self._numbers:
+    def _find(self, name: str) -> asyncio.Task[Any]:
+        if name not in self._steps:
             raise NotFoundError("unknown-job", "that job is not one of this run's")
-        return self._numbers[pe_job]
+        return self._steps[name]
 
-    def _require_plan_job(self, plan_job: str) -> None:
-        if plan_job not in self._plan_jobs:
-            raise ForbiddenError("unknown-plan-job", "that plan job is not one of this run's")
-
-
-def _name_in(reply: Any) -> str:
-    if not isinstance(reply, dict) or "name" not in reply:
-        raise NoAnswerError("PE's reply does not name the job")
-    return str(reply["name"])
-
-
-def _ended_nodes(details: Any) -> int:
-    counts = details.get("node_states") or {}
-    return sum(counts.get(state, 0) for state in ("finished", "failed", "errored", "skipped"))
+    def _require_going(self) -> None:
+        if self._sender.halted:
+            raise UnavailableError("run-stopped", "the run is being stopped")

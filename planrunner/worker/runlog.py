@@ -11,24 +11,30 @@ from planrunner.store import events
 from planrunner.store.database import Database
 
 MAX_LOG = 10 * 1024 * 1024
+_CHUNK = 256 * 1024
 _PAUSE = 0.2
-_READS_PER_FLUSH = 64  # a plan that never stops talking must not hold back its own jobs
+_READS_AT_ONCE = 4  # a plan that never stops talking must not hold back its own jobs, or others
 
 
 class RunLog:
+    """Reading never waits for the database, so Bolt's log cannot pile up during an outage."""
+
     def __init__(self, database: Database, run_id: str, masker: Masker) -> None:
+        self.heard = False
+        """Whether the plan has begun."""
         self._database = database
         self._run_id = run_id
         self._masker = masker
         self._reader = LogReader()
         self._read: Callable[[], bytes] = bytes
-        self._lock = asyncio.Lock()
+        self._pending: list[str] = []
+        self._writer: asyncio.Task[None] | None = None
         self._size = 0
         self._dropped = 0
 
     @asynccontextmanager
     async def following(self, read: Callable[[], bytes]) -> AsyncIterator[None]:
-        """Store what Bolt logs while the block lasts, and all the rest when it ends."""
+        """Take what Bolt logs while the block lasts, and all the rest when it ends."""
         self._read = read
         ended = asyncio.Event()
         follower = asyncio.create_task(self._follow(ended))
@@ -38,46 +44,63 @@ class RunLog:
             ended.set()
             await follower
             self._read = bytes
-        if self._dropped:
-            await self.note(f"{self._dropped:,} more characters were cut: the log is full")
+            if self._dropped:
+                self.note(f"the log is full: {self._dropped:,} more bytes from Bolt were cut")
 
-    async def note(self, text: str) -> None:
-        """Add a line of our own, after whatever Bolt has logged so far."""
-        await self.flush()
-        await self._store(events.note(self._masker.text(printable(text))))
+    def note(self, text: str) -> None:
+        """Add a line of our own, after what Bolt has logged so far."""
+        self._take()
+        self._add(events.note(printable(self._masker.text(text))))
 
-    async def flush(self) -> bool:
-        """Store what Bolt has logged, and tell whether more is waiting."""
-        async with self._lock:
-            for _ in range(_READS_PER_FLUSH):
-                if not (data := self._read()):
-                    return False
-                if text := "".join(self._kept(*line) for line in self._reader.feed(data)):
-                    # Shielded, because what has been read cannot be read again.
-                    await asyncio.shield(self._store(text))
-                await asyncio.sleep(0)
-            return True
+    async def flush(self) -> None:
+        """Return once what has been logged so far is stored."""
+        self._take()
+        if self._writer:
+            await asyncio.shield(self._writer)
 
     async def _follow(self, ended: asyncio.Event) -> None:
         while True:
             last_round = ended.is_set()
-            if await self.flush():
-                continue
-            if last_round:
+            if self._take():
+                await asyncio.sleep(0)
+            elif last_round:
                 return
-            with suppress(TimeoutError):
-                await asyncio.wait_for(ended.wait(), _PAUSE)
+            else:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(ended.wait(), _PAUSE)
+
+    def _take(self) -> bool:
+        """Read some of Bolt's log, and tell whether more is waiting."""
+        for _ in range(_READS_AT_ONCE):
+            if not (data := self._read()):
+                return False
+            if self._size > MAX_LOG:
+                self._dropped += len(data)
+            elif text := "".join(self._kept(*line) for line in self._reader.feed(data)):
+                self.heard = True
+                self._add(text)
+        return True
 
     def _kept(self, line: str, cut: int) -> str:
         if cut:
             line = f"{self._masker.cut_text(line)} [{cut:,} more bytes were cut]\n"
         else:
             line = self._masker.text(line) + "\n"
-        self._size += len(line)
+        size = len(line.encode())
+        self._size += size
         if self._size <= MAX_LOG:
             return line
-        self._dropped += len(line)
+        self._dropped += size
         return ""
 
-    async def _store(self, text: str) -> None:
-        await self._database.insist(events.append_log, self._run_id, text)
+    def _add(self, text: str) -> None:
+        if self._pending and len(self._pending[-1]) < _CHUNK:
+            self._pending[-1] += text
+        else:
+            self._pending.append(text)
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write())
+
+    async def _write(self) -> None:
+        while self._pending:
+            await self._database.insist(events.append_log, self._run_id, self._pending.pop(0))

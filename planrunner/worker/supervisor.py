@@ -1,17 +1,23 @@
 """One claimed run, from its launch to its recorded end."""
 
 import asyncio
+import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import structlog
 from sqlalchemy import Connection
 
-from planrunner.bolt.launcher import BoltProcess, Exit, Launch, Launcher
-from planrunner.code.revisions import Revisions
+from planrunner.bolt import process
+from planrunner.bolt.launcher import Exit, Launcher
+from planrunner.bolt.project import Link, Project
+from planrunner.code.drift import DriftCheck
+from planrunner.code.revisions import Revision, Revisions
+from planrunner.config import Config
 from planrunner.errors import PlanrunnerError
 from planrunner.model import Claim, PlanInput, Verdict
+from planrunner.pacing import Pacer
 from planrunner.pe.orchestrator import Orchestrator
+from planrunner.pe.puppetdb import PuppetDb
 from planrunner.policy.masking import Masker
 from planrunner.store import queue
 from planrunner.store.database import Database
@@ -20,9 +26,12 @@ from planrunner.worker.gateway import Gateway
 from planrunner.worker.ledger import Ledger
 from planrunner.worker.relay import Relay
 from planrunner.worker.runlog import RunLog
+from planrunner.worker.sender import RunParts
 from planrunner.worker.verdict import failure, judge, timed_out
 
 log = structlog.get_logger()
+
+_START_LIMIT = 15.0
 
 
 @dataclass(frozen=True)
@@ -30,28 +39,40 @@ class Equipment:
     """What all of a worker's runs share."""
 
     worker: str
+    config: Config
     database: Database
     vault: Vault
     revisions: Revisions
-    runs_dir: Path
     launcher: Launcher
+    launches: Pacer
     gateway: Gateway
     pe: Orchestrator
+    puppetdb: PuppetDb | None
 
 
 class Supervisor:
     def __init__(self, claim: Claim, equipment: Equipment) -> None:
-        self._claim = claim
+        self.claim = claim
         self._equipment = equipment
         self._stop: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        self._force = False
+        self._claimed_at = time.monotonic()
+        self._log: RunLog | None = None
 
-    def stop(self, verdict: Verdict) -> None:
-        """End the run with this verdict, unless Bolt has already ended. The first call counts."""
+    @property
+    def starting(self) -> bool:
+        """Whether Bolt is still loading, which is when it needs the processor."""
+        heard = self._log is not None and self._log.heard
+        return not heard and time.monotonic() - self._claimed_at < _START_LIMIT
+
+    def stop(self, verdict: Verdict, *, force: bool = False) -> None:
+        """End the run with this verdict, unless Bolt has already ended. The first one counts."""
+        self._force |= force
         if not self._stop.done():
             self._stop.set_result(verdict)
 
     async def run(self) -> None:
-        claim = self._claim
+        claim = self.claim
         structlog.contextvars.bind_contextvars(run_id=claim.id)
         log.info("run_started", plan=claim.terms.plan, revision=claim.revision)
         try:
@@ -61,47 +82,67 @@ class Supervisor:
         except Exception:
             log.exception("supervisor_failed")
             verdict = failure("internal-error", "the worker failed; its log has the cause")
+        if self._log:
+            await self._log.flush()
         await self._equipment.database.insist(self._record, verdict)
         log.info("run_finished", state=verdict.state, error=verdict.error and verdict.error.kind)
 
     async def _execute(self) -> Verdict:
-        claim, equipment = self._claim, self._equipment
+        claim, equipment, code = self.claim, self._equipment, self._equipment.config.code
         plan_input = equipment.vault.unseal(claim.sealed_input)
+        revision = equipment.revisions.open(claim.revision)
         masker = Masker(plan_input.secrets)
-        run_log = RunLog(equipment.database, claim.id, masker)
-        ledger = Ledger(equipment.database, claim.id, equipment.worker)
-        relay = Relay(claim, equipment.pe, ledger, run_log, masker)
+        self._log = RunLog(equipment.database, claim.id, masker)
+        ledger = Ledger(equipment.database, claim, equipment.worker)
+        live = code.environments_dir / claim.environment
+        drift = DriftCheck(revision.modulepath, live, code.base_modules)
+        parts = RunParts(claim, equipment.database, equipment.pe, ledger, self._log, drift)
+        relay = Relay(parts, equipment.puppetdb, masker)
         try:
-            async with (
-                equipment.gateway.admitting(relay) as token,
-                equipment.launcher.start(self._launch(plan_input, token)) as bolt,
-                run_log.following(bolt.read_log),
-            ):
-                ending = await self._wait(bolt, relay)
+            ending = await self._launch(plan_input, revision, relay, self._log)
         finally:
-            await relay.stop_jobs()
+            await relay.stop_jobs(force=self._force)
         verdict = judge(ending, ledger.outcomes, masker) if isinstance(ending, Exit) else ending
+        if isinstance(ending, Exit) and ending.stdout_size > len(ending.stdout):
+            self._log.note(f"the result, of {ending.stdout_size:,} bytes, was cut to its start")
         await relay.finish_plan_jobs(verdict)
         return verdict
 
-    def _launch(self, plan_input: PlanInput, token: str) -> Launch:
-        claim, equipment = self._claim, self._equipment
-        revision = equipment.revisions.open(claim.revision)
-        return Launch(
-            plan=claim.terms.plan,
-            params=plan_input.params,
-            folder=equipment.runs_dir / claim.id,
+    async def _launch(
+        self, plan_input: PlanInput, revision: Revision, relay: Relay, run_log: RunLog
+    ) -> Exit | Verdict:
+        equipment = self._equipment
+        await equipment.launches.turn()
+        if self._stop.done():
+            return self._stop.result()
+        async with (
+            equipment.gateway.admitting(relay) as token,
+            self._project(revision, token).written() as project,
+        ):
+            invocation = project.plan_run(self.claim.terms.plan, plan_input.params)
+            async with (
+                process.running(equipment.launcher, invocation) as bolt,
+                run_log.following(bolt.read_log),
+            ):
+                relay.many_connections = bolt.child.many_connections
+                if bolt.child.caveat:
+                    run_log.note(bolt.child.caveat)
+                return await self._wait(bolt, relay)
+
+    def _project(self, revision: Revision, token: str) -> Project:
+        claim, config = self.claim, self._equipment.config
+        url, cacert = self._equipment.gateway.url, config.orchestrator.cacert
+        return Project(
+            folder=config.runs_dir / claim.id,
             modulepath=revision.modulepath,
+            extra_env=config.bolt.env,
             hiera_config=revision.hiera_config,
-            environment=claim.environment,
-            gateway_url=equipment.gateway.url,
-            gateway_token=token,
-            timeout=claim.terms.timeout,
+            link=Link(url, token, cacert, claim.environment, claim.terms.timeout),
         )
 
-    async def _wait(self, bolt: BoltProcess, relay: Relay) -> Exit | Verdict:
+    async def _wait(self, bolt: process.BoltProcess, relay: Relay) -> Exit | Verdict:
         """Return how Bolt ended, or else why it was stopped."""
-        timeout = self._claim.terms.timeout
+        timeout = self.claim.terms.timeout
         exited = asyncio.create_task(bolt.wait())
         either: list[asyncio.Future[Exit] | asyncio.Future[Verdict]] = [exited, self._stop]
         try:
@@ -112,9 +153,9 @@ class Supervisor:
             return self._stop.result()
         finally:
             exited.cancel()
-            relay.stopping.set()
+            relay.halt()
             await bolt.stop()
 
     def _record(self, conn: Connection, verdict: Verdict) -> None:
-        if not queue.finish(conn, self._claim.id, verdict):
-            queue.attach_late(conn, self._claim.id, verdict)
+        if not queue.finish(conn, self.claim.id, verdict):
+            queue.attach_late(conn, self.claim.id, verdict)

@@ -7,3 +7,5 @@ params:
 nodes: {match: ["web*.example.com"], max: 5}
 tasks: [service]
 timeout: 15m
+priority: urgent
+exclusive: true

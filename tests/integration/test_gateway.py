@@ -26,22 +26,28 @@ async def test_a_gateway_token_is_good_for_its_own_runs_calls_while_it_runs(lab)
             return reply.status
 
     task = {"task": "t", "params": {}, "scope": {"nodes": ["a"]}}
-    assert await status(f"jobs/{mine.pe_job}") == 200
-    assert await status(f"jobs/{mine.pe_job}", token="wrong") == 401
+    assert await status("jobs/1/report") == 200
+    assert await status("jobs/1", token="wrong") == 401
     assert await status(f"jobs/{other.pe_job}/nodes") == 404
     assert await status("command/stop", {"job": other.pe_job}) == 403
     assert await status("command/deploy", task) == 403
-    assert await status("command/plan_task", task | {"plan_job": other.plan_job}) == 403
     assert await status("command/task", task | {"scope": {"nodes": ["primary"]}}) == 403
     assert await status("command/task", task | {"scope": {"query": "nodes {}"}}) == 400
     assert len(lab.pe.orchestrator.jobs) == 2
 
-    smuggled = {"environment": "other", "scope": {"nodes": ["a"], "node_group": "all"}}
+    smuggled = {
+        "environment": "other",
+        "plan_job": other.plan_job,
+        "scope": {"nodes": ["a"], "node_group": "all"},
+    }
     assert await status("command/task", task | smuggled) == 200
-    assert lab.sent("task") == [task | {"environment": "production"}]
+    await until(lambda: len(lab.sent("plan_task")) == 3)
+    ours = {"environment": "production", "plan_job": mine.plan_job}
+    tag = {"description": f"(planrunner run {runs[0].id}, job 3)"}
+    assert lab.sent("plan_task")[2] == task | ours | tag
     assert (lab.site.root / "pe-token").read_bytes() not in lab.stored()
 
     hold.release()
     await lab.ended(runs[0])
     await until(lambda: not project.exists())
-    assert await status(f"jobs/{mine.pe_job}") == 401
+    assert await status("jobs/1") == 401

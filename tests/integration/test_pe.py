@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from planrunner.config import Config
+from planrunner.pe.connection import Connection
 from planrunner.pe.https import NotSentError, PeRefusedError, open_session, request
 from planrunner.pe.orchestrator import Orchestrator
 from planrunner.sandbox.certificates import server_context
@@ -22,9 +23,7 @@ async def connect():
 
         async def connect(site, **settings):
             config = Config.load(site.write_config(orchestrator=settings)).orchestrator
-            return Orchestrator(
-                config, await stack.enter_async_context(open_session(config.cacert))
-            )
+            return Orchestrator(await stack.enter_async_context(Connection.open(config)))
 
         yield connect
 
@@ -42,15 +41,15 @@ def logins(site):
 
 async def start_job(pe, *nodes):
     body = {"task": "t", "params": {}, "scope": {"nodes": nodes}}
-    return (await pe.post("command/task", body))["job"]["name"]
+    return (await pe.command("task", body))["job"]["name"]
 
 
 async def ended(pe, job):
     async def state():
-        found = (await pe.get(f"jobs/{job}"))["state"]
+        found = (await pe.ask(f"jobs/{job}"))["state"]
         return found in ("finished", "failed", "stopped") and found
 
-    return await until(state), {n["name"]: n for n in (await pe.get(f"jobs/{job}/nodes"))["items"]}
+    return await until(state), {n["name"]: n for n in (await pe.ask(f"jobs/{job}/nodes"))["items"]}
 
 
 async def test_a_certificate_from_another_ca_gets_no_request(site, connect):
@@ -58,32 +57,32 @@ async def test_a_certificate_from_another_ca_gets_no_request(site, connect):
     server_context(site.root / "other")
     pe = await connect(site, cacert="other/ca.pem")
     with pytest.raises(NotSentError, match="cannot verify the certificate"):
-        await pe.post("inventory", NODES)
+        await pe.ask("inventory", NODES, patient=False)
     assert not site.simulator.calls
 
 
 async def test_a_certificate_for_another_name_gets_no_request(site, connect):
     pe = await connect(site, url=site.simulator.url.replace("127.0.0.1", "localhost"))
     with pytest.raises(NotSentError, match="mismatch"):
-        await pe.post("inventory", NODES)
+        await pe.ask("inventory", NODES, patient=False)
     assert not site.simulator.calls
 
 
 async def test_the_token_file_is_read_again_when_it_changes(site, connect):
     pe, rbac = await connect(site), site.simulator.rbac
-    await pe.post("inventory", NODES)
+    await pe.ask("inventory", NODES, patient=False)
     rbac.expire_tokens()
     with pytest.raises(PeRefusedError, match="expired"):
-        await pe.post("inventory", NODES)
+        await pe.ask("inventory", NODES, patient=False)
     (site.root / "pe-token").write_text(f"\ufeff{rbac.issue('planrunner')}\r\n")
-    assert (await pe.post("inventory", NODES))["items"][0]["connected"]
+    assert (await pe.ask("inventory", NODES, patient=False))["items"][0]["connected"]
     (site.root / "pe-token").write_text("")  # half way through its next replacement
-    assert (await pe.post("inventory", NODES))["items"][0]["connected"]
+    assert (await pe.ask("inventory", NODES, patient=False))["items"][0]["connected"]
 
 
 async def test_a_refused_token_is_renewed_once_for_all_waiting_calls(site, connect):
     pe = await connect(site, renew=credentials(site))
-    await pe.post("inventory", NODES)
+    await pe.ask("inventory", NODES, patient=False)
     site.simulator.rbac.expire_tokens()
     await asyncio.gather(*(start_job(pe, "a") for _ in range(10)))
     assert (logins(site), len(site.simulator.orchestrator.jobs)) == (1, 10)
@@ -96,7 +95,7 @@ async def test_a_token_is_renewed_before_it_expires(site, connect):
 
 
 async def _asked_and_logged_in(pe, site, times):
-    await pe.post("inventory", NODES)
+    await pe.ask("inventory", NODES, patient=False)
     return logins(site) >= times
 
 
@@ -107,10 +106,10 @@ async def test_a_wrong_password_is_tried_once_so_that_the_account_is_not_locked(
     pe = await connect(site, token_file=None, renew=credentials(site, "wrong"))
     for _ in range(3):
         with pytest.raises(NotSentError, match="refused planrunner's password"):
-            await pe.post("inventory", NODES)
+            await pe.ask("inventory", NODES, patient=False)
     assert logins(site) == 1
     credentials(site)
-    assert (await pe.post("inventory", NODES))["items"]
+    assert (await pe.ask("inventory", NODES, patient=False))["items"]
 
 
 async def test_a_token_that_expires_during_a_task_does_not_fail_the_run(either_lab):
@@ -131,10 +130,10 @@ async def test_the_simulator_shares_task_slots_and_a_stop_skips_only_waiting_nod
         pe = await connect(site)
         first, second = await start_job(pe, "a"), await start_job(pe, "b", "c")
         await until(lambda: hold.arrived == ["a", "b"])
-        assert (await pe.get(f"jobs/{second}"))["node_states"] == {"running": 1, "new": 1}
-        await pe.post("command/stop", {"job": second})
-        assert (await pe.get(f"jobs/{second}"))["state"] == "stopping"
-        await pe.post("command/stop", {"job": first, "force": True})
+        assert (await pe.ask(f"jobs/{second}"))["node_states"] == {"running": 1, "new": 1}
+        await pe.command("stop", {"job": second})
+        assert (await pe.ask(f"jobs/{second}"))["state"] == "stopping"
+        await pe.command("stop", {"job": first, "force": True})
         hold.release()
         for job, states in ((first, ["errored"]), (second, ["finished", "skipped"])):
             state, nodes = await ended(pe, job)

@@ -63,12 +63,12 @@ async def test_log_and_nodes_show_while_the_task_runs(either_lab):
 
 
 async def test_a_timeout_stops_the_job_and_leaves_busy_nodes_unknown(either_lab):
-    either_lab.wrap("long", timeout="12s" if "stand-in" not in either_lab.bolt.name else "4s")
+    either_lab.wrap("long", timeout="6s")
     lab = await either_lab.start()
     lab.hold()
     run = await lab.run("long", targets="a")
     assert (run.state, run.error.kind) == ("timed_out", "planrunner/timed-out")
-    assert (run.nodes, run.jobs[0].state) == ({"a": "unknown"}, "stopped")
+    assert (run.nodes, run.jobs[0].state) == ({"a": "unknown"}, "stopping")
     assert lab.sent("stop") == [{"job": run.jobs[0].pe_job}]
     assert "may still be busy: a" in await lab.client.log(run.id)
     metrics = (await lab.http("GET", "/metrics")).body
@@ -104,9 +104,13 @@ async def test_an_outage_during_a_task_goes_unnoticed(either_lab):
 
 async def test_a_job_whose_reply_is_lost_is_unknown_and_not_sent_again(either_lab):
     lab = await either_lab.start()
+    lab.hold()
     lab.pe.faults.lose_job_replies = True
     run = await lab.run("caught", targets="a")
-    assert (run.state, run.nodes, run.jobs[0].state) == ("partial", {"a": "unknown"}, "unknown")
+    assert (run.state, run.nodes) == ("partial", {"a": "unknown"})
+    # It is found by its description, and stopped like anything else that a run leaves behind.
+    run = await lab.when(run, lambda found: found.jobs[0].state == "stopping")
+    assert lab.sent("stop") == [{"job": run.jobs[0].pe_job}]
     assert len(lab.pe.orchestrator.jobs) == 1
 
 
@@ -122,8 +126,8 @@ async def test_a_run_can_span_two_plan_jobs(either_lab):
     hold.release()
     run = await lab.ended(run)
     assert (run.state, run.nodes, hold.arrived) == ("succeeded", {"a": "ok"}, ["a", "a"])
-    assert [job.state for job in run.jobs] == ["finished", "refused", "finished"]
-    assert len({job.plan_job for job in run.jobs}) == 2
+    assert [job.plan_job for job in run.jobs] == run.plan_jobs == ["1", "3"]
+    assert [body["plan_job"] for body in lab.sent("plan_finish")] == run.plan_jobs
 
 
 async def test_a_deploy_during_a_run_reaches_only_the_next_run(either_lab):

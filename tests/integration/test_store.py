@@ -8,13 +8,15 @@ from alembic.migration import MigrationContext
 
 from planrunner.errors import PlanrunnerError
 from planrunner.model import Job, Outcome, State, Terms, Verdict
+from planrunner.policy.admission import Room
 from planrunner.runs.reap import LOST
 from planrunner.store import history, jobs, queue
 from planrunner.store.database import Database, journal_mode
 from planrunner.store.schema import metadata
 
 TERMS = Terms(plan="a", timeout=1, node_patterns=[], max_nodes=None, tasks=None)
-RUN = queue.NewRun("w", "user", "production", None, {}, ["a", "b"], TERMS, "sealed")
+RUN = queue.NewRun("w", "user", "production", None, {}, ["a", "b"], TERMS, "sealed", 60)
+ONE, TWO = Room(1, 1), Room(2, 2)
 JOB = Job(number=1, task="t", state="sending", nodes={"a": "running"})
 
 
@@ -26,7 +28,7 @@ async def database(tmp_path):
 
 async def running(database):
     run_id = await database.write(queue.add, RUN, "revision")
-    await database.write(queue.claim, "worker", 1)
+    await database.write(queue.claim, "worker", ONE)
     return run_id
 
 
@@ -50,7 +52,7 @@ async def test_competing_connections_claim_each_run_once(tmp_path, database):
 
     async def claim_all(rival, name):
         mine = []
-        while claims := await rival.insist(queue.claim, name, 2):
+        while claims := await rival.insist(queue.claim, name, TWO):
             mine += [claim.id for claim in claims]
         return mine
 
@@ -62,10 +64,11 @@ async def test_competing_connections_claim_each_run_once(tmp_path, database):
 
 async def test_a_lost_run_sends_no_job_stays_lost_and_keeps_a_late_result(database):
     run_id = await running(database)
-    assert await database.write(jobs.intend, run_id, "worker", JOB, JOB.nodes)
+    assert await database.read(queue.may_send, run_id, "worker")
+    await database.write(jobs.record, run_id, JOB, JOB.nodes)
     assert await database.write(queue.finish, run_id, LOST)
     assert (await database.read(history.get, run_id)).nodes == {"a": "unknown", "b": "untouched"}
-    assert not await database.write(jobs.intend, run_id, "worker", JOB, JOB.nodes)
+    assert not await database.read(queue.may_send, run_id, "worker")
     late = Verdict(state=State.SUCCEEDED, result="done", nodes={"a": Outcome.OK})
     assert not await database.write(queue.finish, run_id, late)
     await database.write(queue.attach_late, run_id, late)
@@ -75,11 +78,11 @@ async def test_a_lost_run_sends_no_job_stays_lost_and_keeps_a_late_result(databa
         "done",
         "succeeded",
     )
-    assert await database.write(queue.claim, "worker", 1) == []
+    assert await database.write(queue.claim, "worker", ONE) == []
 
 
 async def test_only_a_runs_own_worker_may_send_its_jobs(database):
-    assert not await database.write(jobs.intend, await running(database), "other", JOB, JOB.nodes)
+    assert not await database.read(queue.may_send, await running(database), "other")
 
 
 async def test_the_sealed_parameters_are_erased_at_the_end(tmp_path, database):

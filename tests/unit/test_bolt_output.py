@@ -5,9 +5,8 @@ import pytest
 
 from planrunner.bolt.launcher import Exit
 from planrunner.bolt.log import MAX_LINE, LogReader
-from planrunner.model import Outcome
+from planrunner.model import Outcome, overall
 from planrunner.policy.masking import Masker
-from planrunner.worker.ledger import overall
 from planrunner.worker.verdict import judge
 
 
@@ -46,7 +45,7 @@ def test_a_long_line_is_cut_and_counted():
 
 def ended(code, stdout, stderr=b""):
     stdout = stdout if isinstance(stdout, bytes) else json.dumps(stdout).encode()
-    return Exit(code, stdout, len(stdout), stderr)
+    return Exit(code, stdout, len(stdout), stderr, len(stderr))
 
 
 FAILED = {"target": "a", "action": "task", "status": "failure", "value": {}}
@@ -57,7 +56,7 @@ FAILED = {"target": "a", "action": "task", "status": "failure", "value": {}}
     [
         (ended(0, None), {}, "succeeded", None),
         (ended(0, {"status": "failure"}), {"a": Outcome.OK}, "succeeded", None),
-        (ended(0, b'a function printed this\n"done"\n'), {}, "succeeded", None),
+        (ended(0, "done"), {"a": Outcome.UNTOUCHED}, "partial", None),
         (ended(0, {"deep": [[FAILED]]}), {"a": Outcome.OK}, "partial", None),
         (ended(0, "done"), {"a": Outcome.UNKNOWN}, "partial", None),
         (ended(0, "done"), {"a": Outcome.SKIPPED}, "partial", None),

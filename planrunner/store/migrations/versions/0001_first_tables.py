@@ -28,15 +28,8 @@ def _run_key() -> sa.Column[Any]:
 def upgrade() -> None:
     _create_runs()
     op.create_table("run_nodes", _run_key(), _key("node"), _required("outcome"))
-    op.create_table(
-        "jobs",
-        _run_key(),
-        _key("number", sa.Integer),
-        *map(_required, ["task", "state"]),
-        *map(_optional, ["pe_job", "plan_job"]),
-        _required("created_at", sa.Double),
-        _required("nodes", sa.JSON),
-    )
+    _create_jobs()
+    _create_controls()
     op.create_table(
         "events",
         _run_key(),
@@ -48,7 +41,9 @@ def upgrade() -> None:
     op.create_table(
         "tokens", _key("digest"), _required("user_name"), _required("created_at", sa.Double)
     )
-    op.create_table("workers", _key("id"), _required("expires_at", sa.Double))
+    op.create_table(
+        "workers", _key("id"), _required("expires_at", sa.Double), _required("standing", sa.JSON)
+    )
     op.create_table("leases", _key("name"), _required("worker"))
     op.create_table(
         "tallies", *map(_key, ["metric", "wrapper", "label"]), _required("value", sa.Double)
@@ -62,6 +57,11 @@ def _create_runs() -> None:
         _key("position", sa.BigInteger().with_variant(sa.Integer, "sqlite")),
         *map(_required, ["id", "wrapper", "state", "requester", "environment", "revision"]),
         *map(_optional, ["reason", "idempotency_key", "request_digest", "worker", "cancelled_by"]),
+        _required("force", sa.Boolean),
+        _required("priority", sa.Integer),
+        _required("exclusive", sa.Boolean),
+        _optional("max_concurrent", sa.Integer),
+        _required("expires_at", sa.Double),
         _required("created_at", sa.Double),
         _optional("started_at", sa.Double),
         _optional("finished_at", sa.Double),
@@ -75,6 +75,50 @@ def _create_runs() -> None:
     )
     for column in ("state", "requester", "wrapper"):
         op.create_index(f"runs_by_{column}", "runs", [column, "position"])
+    op.create_index("runs_by_expiry", "runs", ["state", "expires_at"])
+    lane = ["priority", "requester", "wrapper", "environment", "exclusive", "max_concurrent"]
+    op.create_index("runs_by_lane", "runs", ["state", *lane, "position"])
+
+
+def _create_jobs() -> None:
+    op.create_table(
+        "jobs",
+        _run_key(),
+        _key("number", sa.Integer),
+        *map(_required, ["task", "state"]),
+        *map(_optional, ["pe_job", "plan_job"]),
+        _required("created_at", sa.Double),
+        _required("nodes", sa.JSON),
+        _required("drift", sa.JSON),
+        _required("force_tried", sa.Boolean),
+        _required("watched", sa.Boolean),
+    )
+    op.create_index("jobs_watched", "jobs", ["watched"])
+    op.create_table(
+        "plan_jobs",
+        _run_key(),
+        _key("number", sa.Integer),
+        _required("name"),
+        _required("open", sa.Boolean),
+    )
+    op.create_index("plan_jobs_open", "plan_jobs", ["open"])
+
+
+def _create_controls() -> None:
+    op.create_table(
+        "locks",
+        _key("node"),
+        sa.Column("run_id", sa.Text, sa.ForeignKey("runs.id"), nullable=False),
+        _required("created_at", sa.Double),
+    )
+    op.create_index("locks_by_run", "locks", ["run_id"])
+    op.create_table(
+        "freezes",
+        *map(_key, ["wrapper", "environment"]),
+        *map(_required, ["reason", "user_name"]),
+        _required("created_at", sa.Double),
+    )
+    op.create_table("turns", _key("requester"), _required("taken_at", sa.Double))
 
 
 def _create_environments() -> None:

@@ -1,0 +1,118 @@
+"""A running Bolt, whichever launcher started it: its input, its bounded output, and its end."""
+
+import asyncio
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+from planrunner.bolt.ends import Ends
+from planrunner.bolt.launcher import Child, Exit, Invocation, Launcher
+from planrunner.errors import PlanrunnerError
+
+MAX_RESULT = 16 * 1024 * 1024
+_STDERR_TAIL = 16 * 1024
+_TERM_GRACE = 5.0
+_PIPE_GRACE = 2.0
+
+
+@asynccontextmanager
+async def running(launcher: Launcher, invocation: Invocation) -> AsyncIterator["BoltProcess"]:
+    """Start Bolt once; never retry. Leaving the block ends it. Raises PlanrunnerError."""
+    with ExitStack() as cleanup:
+        try:
+            ends = Ends(cleanup)
+            child = await launcher.spawn(invocation, ends)
+        except OSError as error:
+            raise PlanrunnerError(f"cannot start Bolt: {error}") from error
+        process = BoltProcess(child, ends)
+        try:
+            await process.connect(invocation.stdin, cleanup)
+            yield process
+        finally:
+            await process.stop()
+
+
+class BoltProcess:
+    def __init__(self, child: Child, ends: Ends) -> None:
+        self.child = child
+        self._ends = ends
+        self._stdout = _LastLine()
+        self._stderr = _Tail()
+        self._exited = asyncio.create_task(self._exit_code())
+
+    async def connect(self, stdin: bytes, cleanup: ExitStack) -> None:
+        """Send the parameters. Bolt waits for them, so no plan runs before it is tied to us."""
+        loop, ends = asyncio.get_running_loop(), self._ends
+        ends.hand_over()
+        stdout, _ = await loop.connect_read_pipe(lambda: self._stdout, ends.stdout.reader)
+        cleanup.callback(stdout.close)
+        stderr, _ = await loop.connect_read_pipe(lambda: self._stderr, ends.stderr.reader)
+        cleanup.callback(stderr.close)
+        writer, _ = await loop.connect_write_pipe(asyncio.Protocol, ends.stdin.writer)
+        cleanup.callback(lambda: writer.abort() if writer.get_write_buffer_size() else None)
+        writer.write(stdin)
+        writer.close()
+
+    def read_log(self) -> bytes:
+        """Return some of what Bolt's logger has written since the last call, or nothing."""
+        return self._ends.log.read()
+
+    async def wait(self) -> Exit:
+        """Return once Bolt has ended. Cancelling the wait leaves Bolt running."""
+        code = await asyncio.shield(self._exited)
+        out, err = self._stdout, self._stderr
+        # Something that left the process group may hold the pipes for ever.
+        await asyncio.wait([out.closed, err.closed], timeout=_PIPE_GRACE)
+        return Exit(code, bytes(out.line), out.size, err.tail, err.size)
+
+    async def stop(self) -> None:
+        """End Bolt's whole process group: TERM, then KILL."""
+        for number, patience in ((signal.SIGTERM, _TERM_GRACE), (signal.SIGKILL, None)):
+            if not self._exited.done():
+                self._signal(number)
+                await asyncio.wait([self._exited], timeout=patience)
+
+    async def _exit_code(self) -> int:
+        code = await self.child.exit_code()
+        self._signal(signal.SIGKILL)  # whatever the plan left behind
+        return code
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.child.pid, number)
+
+
+class _Output(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.size = 0
+        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set_result(None)
+
+
+class _Tail(_Output):
+    tail = b""
+
+    def data_received(self, data: bytes) -> None:
+        self.tail = (self.tail + data)[-_STDERR_TAIL:]
+        self.size += len(data)
+
+
+class _LastLine(_Output):
+    """The result is one line, and the last: a plan's Ruby functions may print before it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.line = bytearray()
+        self._ended = False
+
+    def data_received(self, data: bytes) -> None:
+        if text := data.rstrip(b"\r\n"):
+            _, newline, last = text.rpartition(b"\n")
+            if newline or self._ended:
+                self.line, self.size = bytearray(), 0
+            self.line += last[: MAX_RESULT - len(self.line)]
+            self.size += len(last)
+        self._ended = len(text) < len(data)

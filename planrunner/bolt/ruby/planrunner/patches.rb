@@ -1,0 +1,80 @@
+# frozen_string_literal: true
+
+module Planrunner
+  # Every change that the warm launcher makes to Bolt. Each method is checked before it is changed.
+  module Patches
+    MAJOR_VERSIONS = %w[3 4].freeze
+    REFUSAL = 'planrunner/leaves-pcp'
+    # Above Bolt's 100 threads, so that each parallel step can have a poll held open.
+    CONNECTIONS = 256
+
+    def self.refuse(what)
+      raise Bolt::Error.new("planrunner runs plans only over PCP, and refuses #{what}", REFUSAL)
+    end
+
+    # `localhost`, and URIs such as local:// or ssh://, would act on or from the service's host.
+    module TransportGuard
+      def transport(name)
+        name == 'pcp' ? super : Patches.refuse("the #{name || 'ssh'} transport")
+      end
+
+      # Bolt would otherwise send the step to its PCP targets before it met the others.
+      def queue_execute(targets)
+        targets.each { |target| transport(target.transport) }
+        super
+      end
+    end
+
+    module ContainerGuard
+      def exec_docker(*)
+        Patches.refuse('containers')
+      end
+    end
+
+    # Only analytics reads this list, and making it takes longer than a short plan.
+    module NoBundledContent
+      private def bundled_content(_options)
+        { 'Plan' => [], 'Task' => [], 'Plugin' => Bolt::Plugin::BUILTIN_PLUGINS }
+      end
+    end
+
+    # Faraday looks for `name` as the first parameter.
+    module WidePool
+      def initialize(name: nil, **options)
+        super(name: name, **options.merge(pool_size: CONNECTIONS))
+      end
+    end
+
+    def self.apply
+      unless MAJOR_VERSIONS.include?(Bolt::VERSION.split('.').first)
+        raise "it does not know Bolt #{Bolt::VERSION}"
+      end
+
+      require 'orchestrator_client'
+      require 'net/http/persistent'
+      patch(Bolt::Executor, TransportGuard, transport: %i[transport], queue_execute: %i[targets])
+      patch(Bolt::Util.singleton_class, ContainerGuard, exec_docker: %i[cmd env])
+      patch(Bolt::CLI, NoBundledContent, bundled_content: %i[options])
+      patch(Net::HTTP::Persistent, WidePool, initialize: %i[name proxy pool_size])
+    end
+
+    # Otherwise a child would print each warning twice, or not at all if it is printed only once.
+    def self.forget_logging
+      Logging.logger[:root].clear_appenders
+      Logging.appenders.each(&:close)
+      Logging.appenders.reset
+      Bolt::Logger.instance_variable_get(:@warnings).clear
+      Puppet::Util::Logging.instance_method(:clear_deprecation_warnings).bind(Puppet).call
+    end
+
+    def self.patch(target, change, expected)
+      expected.each do |name, parameters|
+        known = target.method_defined?(name) || target.private_method_defined?(name)
+        next if known && target.instance_method(name).parameters.map(&:last) == parameters
+
+        raise "in Bolt #{Bolt::VERSION}, #{target}##{name} is not the method that it knows"
+      end
+      target.prepend(change)
+    end
+  end
+end

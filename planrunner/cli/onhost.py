@@ -1,0 +1,54 @@
+"""Freezing straight in the database, for whoever can write it on the service's host."""
+
+import os
+import pwd
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from planrunner import service, wire
+from planrunner.config import Config
+from planrunner.policy.roles import Caller, Right
+from planrunner.policy.rules import wrapper_files
+from planrunner.runs import freeze
+from planrunner.store.database import FILE_NAME, Database
+
+
+@dataclass(frozen=True)
+class OnHost:
+    config: Config
+    database: Database
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, path: Path) -> AsyncIterator["OnHost"]:
+        config = Config.load(path)
+        # A freeze in a new, empty database would look like safety, and stop nothing.
+        if not os.access(config.state_dir / FILE_NAME, os.W_OK):
+            mend = "use the running service's config, as its user"
+            raise config.error(
+                "state_dir", f"it holds no database that this user can write; {mend}"
+            )
+        async with service.database_on_host(config) as database:
+            yield cls(config, database)
+
+    async def freeze(self, request: wire.FreezeRequest) -> wire.FreezeList:
+        # Only the files' names are read: a broken wrapper must not stand in the way.
+        files = wrapper_files(self.config.rbac_dir) if request.wrapper else []
+        return await freeze.freeze(self.database, _operator(), request, [f.stem for f in files])
+
+    async def thaw(self, request: wire.ThawRequest) -> wire.FreezeList:
+        return await freeze.thaw(self.database, _operator(), request)
+
+    async def freezes(self) -> wire.FreezeList:
+        return await freeze.list_freezes(self.database)
+
+
+def _operator() -> Caller:
+    try:
+        user = os.environ.get("SUDO_USER") or pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        user = f"uid {os.getuid()}"
+    return Caller(f"{user} on {socket.gethostname()}", frozenset(), frozenset({Right.FREEZE}))

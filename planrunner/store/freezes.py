@@ -1,0 +1,44 @@
+"""The freezes that are in force. There is at most one for each scope."""
+
+import time
+from collections.abc import Iterable
+
+from sqlalchemy import Connection, select
+
+from planrunner.model import Freeze
+from planrunner.store.schema import freezes
+
+
+def current(conn: Connection) -> list[Freeze]:
+    rows = conn.execute(select(freezes).order_by(freezes.c.created_at))
+    return [
+        Freeze(
+            wrapper=row.wrapper or None,
+            environment=row.environment or None,
+            reason=row.reason,
+            user=row.user_name,
+            created_at=row.created_at,
+        )
+        for row in rows
+    ]
+
+
+def add(
+    conn: Connection, wrapper: str | None, environment: str | None, reason: str, user: str
+) -> None:
+    """Freeze a scope. If it is frozen already, the first reason stands."""
+    if all((old.wrapper, old.environment) != (wrapper, environment) for old in current(conn)):
+        scope = {"wrapper": wrapper or "", "environment": environment or ""}
+        conn.execute(
+            freezes.insert().values(**scope, reason=reason, user_name=user, created_at=time.time())
+        )
+
+
+def remove(conn: Connection, lifted: Iterable[Freeze]) -> None:
+    for freeze in lifted:
+        conn.execute(
+            freezes.delete().where(
+                freezes.c.wrapper == (freeze.wrapper or ""),
+                freezes.c.environment == (freeze.environment or ""),
+            )
+        )

@@ -1,0 +1,40 @@
+"""The locks that exclusive runs hold on nodes. The table's key allows one for each node."""
+
+import time
+from collections.abc import Collection
+
+from sqlalchemy import Connection, bindparam, select
+
+from planrunner.errors import ConflictError
+from planrunner.model import Lock
+from planrunner.store import jobs
+from planrunner.store.schema import locks, runs
+
+
+def held(conn: Connection) -> list[Lock]:
+    holder = [runs.c.id.label("run"), runs.c.wrapper, runs.c.requester, runs.c.state]
+    query = select(locks.c.node, locks.c.created_at, *holder).join(runs).order_by(locks.c.node)
+    return [Lock.model_validate(row) for row in conn.execute(query).mappings()]
+
+
+def take(conn: Connection, run_id: str, nodes: Collection[str]) -> None:
+    """Lock the nodes that the run does not hold yet: all, or none with ConflictError."""
+    holders = {row.node: row.run_id for row in conn.execute(select(locks))}
+    if taken := {node for node in nodes if holders.get(node, run_id) != run_id}:
+        lock = next(lock for lock in held(conn) if lock.node in taken)
+        raise ConflictError("node-locked", lock.describe())
+    if new := sorted(set(nodes) - holders.keys()):
+        row = {"run_id": run_id, "created_at": time.time()}
+        conn.execute(locks.insert(), [row | {"node": node} for node in new])
+
+
+def release_idle(conn: Connection, run_id: str) -> None:
+    """Release an ended run's locks, but for the nodes on which a job of it may still run."""
+    if mine := set(conn.scalars(select(locks.c.node).where(locks.c.run_id == run_id))):
+        release(conn, mine.difference(*(job.busy_nodes for job in jobs.of_run(conn, run_id))))
+
+
+def release(conn: Connection, nodes: Collection[str]) -> None:
+    if nodes:
+        one = locks.delete().where(locks.c.node == bindparam("name"))
+        conn.execute(one, [{"name": node} for node in nodes])

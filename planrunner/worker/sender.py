@@ -1,0 +1,183 @@
+"""Getting one run's jobs into PE, each at most once, through freezes and outages."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import structlog
+
+from planrunner.code.drift import DriftCheck
+from planrunner.errors import ConflictError, some_of
+from planrunner.model import Claim, Job, JobState, Outcome
+from planrunner.pe.connection import may_pass
+from planrunner.pe.https import NoAnswerError, NotSentError, PeError, PeRefusedError
+from planrunner.pe.orchestrator import Orchestrator, job_tag, name_in
+from planrunner.policy.admission import frozen
+from planrunner.store import freezes, plan_jobs
+from planrunner.store.database import Database
+from planrunner.worker.ledger import FrozenError, Ledger, RunEndedError
+from planrunner.worker.runlog import RunLog
+
+log = structlog.get_logger()
+
+Result = TypeVar("Result")
+
+_HOLD_PAUSE = 0.5
+_PLAN_JOB_ENDED = "puppetlabs.orchestrator/plan-already-finished"
+
+
+class _NotTakenError(PeError):
+    """PE provably does not have the job, and may take it later."""
+
+
+@dataclass(frozen=True)
+class RunParts:
+    """What the pieces of one run's relay share."""
+
+    claim: Claim
+    database: Database
+    pe: Orchestrator
+    ledger: Ledger
+    log: RunLog
+    drift: DriftCheck
+
+
+class Sender:
+    def __init__(self, parts: RunParts) -> None:
+        self.plan: dict[str, Any] | None = None
+        """The body for `plan_start`. Without one, jobs are sent on their own."""
+        self.plan_jobs: list[str] = []
+        self.halted = False
+        self._parts = parts
+        self._plan_job: str | None = None
+        self._one_at_a_time = asyncio.Lock()
+        self._in_flight: asyncio.Task[Any] | None = None
+        self._down_since: float | None = None
+
+    async def send(self, job: Job, body: dict[str, Any]) -> Job:
+        """Return the job once PE has it. Raises PeError or ConflictError, having recorded why."""
+        async with self._one_at_a_time:
+            try:
+                while True:
+                    await self._wait_until_free(job)
+                    job = job.model_copy(update={"drift": await self._drift(job)})
+                    try:
+                        return await self._attempt(job, body)
+                    except FrozenError:
+                        continue
+                    except _NotTakenError as error:
+                        await self._wait_out(job, str(error))
+            except RunEndedError:
+                # The worker is about to stop Bolt. An answer now would look like a failed step.
+                await asyncio.Future()
+                raise
+            except NoAnswerError as error:
+                self._parts.log.note(f"task {job.task} may or may not have started: {error}")
+                raise
+            except (PeError, ConflictError) as error:
+                await self.refuse(job, error)
+                raise
+
+    async def refuse(self, job: Job, why: Exception) -> None:
+        self._parts.log.note(f"task {job.task} was not sent: {why}")
+        await self._parts.ledger.record(job.changed(JobState.REFUSED, {}, Outcome.UNTOUCHED))
+
+    async def settle(self, patience: float) -> None:
+        """Wait for a command that is on its way: a job can be stopped only once PE has named it."""
+        if self._in_flight:
+            await asyncio.wait([self._in_flight], timeout=patience)
+            self._in_flight.cancel()
+            await asyncio.gather(self._in_flight, return_exceptions=True)
+
+    async def _wait_until_free(self, job: Job) -> None:
+        parts, claim, told = self._parts, self._parts.claim, False
+        while True:
+            current = await parts.database.insist_on_reading(freezes.current)
+            if wait := frozen(current, claim.wrapper, claim.environment):
+                if not told:
+                    parts.log.note(f"task {job.task} is held until the thaw: {wait.detail}")
+                told, self._down_since = True, None
+                await asyncio.sleep(_HOLD_PAUSE)
+            elif trouble := await parts.pe.trouble():
+                await self._wait_out(job, trouble)
+            else:
+                return
+
+    async def _wait_out(self, job: Job, trouble: str) -> None:
+        """Pause, or give up if PE has taken none of this run's jobs for too long."""
+        if self._down_since is None:
+            self._down_since = time.monotonic()
+            self._parts.log.note(f"task {job.task} is held: {trouble}")
+        waited = time.monotonic() - self._down_since
+        if waited > self._parts.pe.config.outage_limit:
+            raise NotSentError(f"{trouble}, for longer than orchestrator.outage_limit")
+        await asyncio.sleep(min(max(_HOLD_PAUSE, waited / 5), 5))
+
+    async def _drift(self, job: Job) -> list[str]:
+        return await asyncio.to_thread(self._parts.drift.differences, job.task)
+
+    async def _attempt(self, job: Job, body: dict[str, Any]) -> Job:
+        parts = self._parts
+        drift = f"its files in the live code are not the revision's: {some_of(job.drift)}"
+        if job.drift and parts.claim.terms.on_drift == "fail":
+            raise ConflictError("task-drift", f"{drift}; the wrapper says on_drift: fail")
+        if self.plan and self._plan_job is None:
+            await self._to_its_end(self._start_plan_job(self.plan))
+        # Paced before the commit, so that little lies between the freeze check and PE.
+        await parts.pe.turn()
+        sent = await self._to_its_end(self._submit(job, body))
+        self._down_since = None
+        if job.drift:
+            parts.log.note(f"task {job.task} has drifted, and PE runs the live one: {drift}")
+        return sent
+
+    async def _to_its_end(self, command: Coroutine[Any, Any, Result]) -> Result:
+        """A cancel must not come between PE's reply and our record of it."""
+        task = asyncio.create_task(command)
+        self._in_flight = task
+        return await asyncio.shield(task)
+
+    async def _start_plan_job(self, plan: dict[str, Any]) -> None:
+        parts = self._parts
+        try:
+            name = name_in(await parts.pe.command("plan_start", plan))
+        except PeError as error:
+            if may_pass(error):  # a plan job runs nothing, so even one in doubt may be repeated
+                raise _NotTakenError(str(error)) from error
+            self.plan = None
+            parts.log.note(f"PE will not list this run as a plan job: {error}")
+            return
+        self._plan_job = name
+        self.plan_jobs.append(name)
+        await parts.database.insist(plan_jobs.add, parts.claim.id, name)
+
+    async def _submit(self, job: Job, body: dict[str, Any]) -> Job:
+        ledger, claim = self._parts.ledger, self._parts.claim
+        job = job.model_copy(update={"plan_job": self._plan_job})
+        tagged = f"{body.get('description') or ''} {job_tag(claim.id, job.number)}".strip()
+        body = body | {"environment": claim.environment, "description": tagged}
+        if job.plan_job:
+            body["plan_job"] = job.plan_job
+        await ledger.intend(job)
+        try:
+            if self.halted:
+                raise NotSentError("the run is being stopped")
+            name = "plan_task" if job.plan_job else "task"
+            reply = await self._parts.pe.command(name, body, paced=True)
+            pe_job = name_in(reply.get("job") if isinstance(reply, dict) else None)
+        except (NotSentError, PeRefusedError) as error:
+            await ledger.record(job.changed(JobState.REFUSED, {}, Outcome.UNTOUCHED))
+            if isinstance(error, PeRefusedError) and error.body["kind"] == _PLAN_JOB_ENDED:
+                self._plan_job = None  # PE has restarted
+            elif not may_pass(error):
+                raise
+            raise _NotTakenError(str(error)) from error
+        except NoAnswerError:
+            await ledger.record(job.changed(JobState.UNKNOWN, {}, Outcome.UNKNOWN))
+            raise
+        log.info("job_sent", task=job.task, pe_job=pe_job, nodes=len(job.nodes))
+        job = job.model_copy(update={"state": JobState.RUNNING, "pe_job": pe_job})
+        await ledger.record(job)
+        return job
