@@ -81,7 +81,7 @@ async def started(config: Config, *, api: bool, worker: bool) -> AsyncIterator[S
         with _blaming(config, "state_dir", "choose a folder that this user can write"):
             database = await stack.enter_async_context(Database.open(config.state_dir))
             vault = Vault(config.state_dir)
-        context = Context(database, policy, vault, config.code.submit_wait, config.limits)
+        context = Context(database, policy, vault, config.code, config.limits)
         runner = await _worker(config, context, stack) if worker else None
         url = await _api(config, context, stack, runner) if api else None
         if runner:  # entered last, so that the API stays up while it drains
@@ -238,6 +238,7 @@ def _blaming(config: Config, key: str, mend: str = "") -> Iterator[None]:
 
 
 def _prepare_process() -> None:
+    os.chdir("/")  # the service's user may have no right to the folder that it was started in
     # Each run holds about eight descriptors, and the usual soft limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):

@@ -19,7 +19,7 @@ _DUMPER = "Bolt::Executor"
 _PLAN_VOICES = ("Puppet", "Bolt::Outputter::Logger", "Bolt::Applicator")
 _PREFIXES = {"WARN": "Warning: ", "ERROR": "Error: ", "FATAL": "Error: "}
 # A command step is described by its text, which is an argument like any other.
-_COMMAND_STEP = re.compile(r"(Starting|Finished): command '")
+_COMMAND = re.compile(r"((?:Starting|Finished): command|Error in future .*?run_command) '")
 
 
 class LogReader:
@@ -49,8 +49,8 @@ class LogReader:
         if record is None:  # a later line of the record before
             return line if self._showing else None
         level, logger, message = record["level"], record["logger"], line[record.end() :]
-        if logger == "Bolt::Outputter::Logger" and (step := _COMMAND_STEP.match(message)):
+        if logger.startswith("Bolt::") and (command := _COMMAND.match(message)):
             self._showing = False
-            return f"{step[1]}: command"
+            return _PREFIXES.get(level, "") + command[1]
         self._showing = logger in _PLAN_VOICES or (level in _PREFIXES and logger != _DUMPER)
         return _PREFIXES.get(level, "") + message if self._showing else None

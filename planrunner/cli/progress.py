@@ -29,8 +29,10 @@ class Progress:
             self.state = event.data["state"]
         else:
             news = {node: Outcome(outcome) for node, outcome in event.data["nodes"].items()}
+            # Being named is no news; going back to untouched, after a refused job, is.
+            shown = {n: o for n, o in news.items() if o != self._nodes.get(n, Outcome.UNTOUCHED)}
             self._nodes.update(news)
-            for line in _node_lines(news):
+            for line in _node_lines(shown):
                 self._console.print(Text.from_ansi(line))
         counts = show.node_counts(Counter(self._nodes.values()))
         self._status.update(Text(f"{self.state}: {counts}" if counts else self.state))
@@ -55,8 +57,6 @@ def live_progress(*, to_stderr: bool) -> Iterator[Progress]:
 def _node_lines(news: dict[str, Outcome]) -> Iterator[str]:
     for outcome in Outcome:
         names = [node for node, found in news.items() if found is outcome]
-        if outcome is Outcome.UNTOUCHED:
-            continue
         if len(names) > _MOST_LINES and outcome in (Outcome.OK, Outcome.RUNNING):
             names = [f"{len(names)} nodes"]
         yield from (f"  {name}: {show.coloured(outcome)}" for name in names)

@@ -60,7 +60,8 @@ class Capturer:
 
     def sweep(self, keep: Collection[str], known_at: float, names: Collection[str]) -> list[str]:
         """Remove unused revisions, and forget the environments that are not among `names`."""
-        self._stored = {name: files for name, files in self._stored.items() if name in names}
+        for name in self._stored.keys() - names:
+            del self._stored[name]
         with _explained():
             return self.revisions.sweep(keep, known_at)
 

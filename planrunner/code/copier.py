@@ -1,17 +1,17 @@
 """The child process in which a worker scans and copies code.
 
-On a thread, that work would compete with the event loop for Python's interpreter lock.
+On a thread, that work would compete with the event loop for Python's interpreter lock. In the
+child each call has a thread, so that a large environment does not hold up the others.
 """
 
 import asyncio
-import multiprocessing
+import itertools
 import os
-import signal
+import pickle
+import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from multiprocessing.connection import Connection, wait
+from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from planrunner.code.capture import Capturer
@@ -20,15 +20,14 @@ from planrunner.errors import CodeError
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
-_capturer: Capturer  # set in the child only, where it keeps its memory of files between calls
-
 
 class Copier:
     def __init__(self, capturer: Capturer) -> None:
         self._capturer = capturer
-        self._pool: ProcessPoolExecutor | None = None
-        # The child ends when this pipe closes: on `close`, or because the worker was killed.
-        self._childs_end, self._lifeline = multiprocessing.Pipe(duplex=False)
+        self._starting = asyncio.Lock()
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._child: tuple[asyncio.StreamWriter, asyncio.Task[None]] | None = None
 
     async def call(
         self,
@@ -38,35 +37,78 @@ class Copier:
         **kwargs: Args.kwargs,
     ) -> Result:
         """Call one of Capturer's methods in the child, which is replaced if it has died."""
-        if self._pool is None:
-            context = multiprocessing.get_context("spawn")
-            self._pool = ProcessPoolExecutor(1, context, _start, (self._capturer, self._childs_end))
-        try:
-            return await asyncio.wrap_future(self._pool.submit(_call, method, *args, **kwargs))
-        except BrokenProcessPool as error:
-            self._pool = None
-            raise CodeError("the process that copies code was killed") from error
+        requests, number = await self._started(), next(self._numbers)
+        answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._waiting[number] = answer
+        requests.write(pickle.dumps((number, method, args, kwargs)))
+        return await answer
 
     async def close(self) -> None:
         """End the child at once. The next sweep removes whatever it was drafting."""
-        self._lifeline.close()
-        if self._pool is not None:
-            await asyncio.to_thread(self._pool.shutdown)
-        self._childs_end.close()
+        if self._child:
+            self._child[0].close()
+            await self._child[1]
+
+    async def _started(self) -> asyncio.StreamWriter:
+        async with self._starting:
+            if self._child is None or self._child[1].done():
+                try:
+                    process = await asyncio.create_subprocess_exec(
+                        *(sys.executable, "-P", "-m", __name__),
+                        env=os.environ | {"PYTHONPATH": ":".join(map(os.path.abspath, sys.path))},
+                        cwd="/",
+                        stdin=asyncio.subprocess.PIPE,
+                        stdout=asyncio.subprocess.PIPE,
+                        start_new_session=True,  # Ctrl-C is the worker's to handle
+                    )
+                except OSError as error:
+                    raise CodeError(f"cannot start the process that copies: {error}") from error
+                assert process.stdin
+                process.stdin.write(pickle.dumps(self._capturer))
+                self._child = process.stdin, asyncio.create_task(self._listen(process))
+            return self._child[0]
+
+    async def _listen(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdout
+        with suppress(asyncio.IncompleteReadError):
+            while True:
+                size = int.from_bytes(await process.stdout.readexactly(8))
+                self._answer(*pickle.loads(await process.stdout.readexactly(size)))
+        code = await process.wait()
+        for number in list(self._waiting):
+            self._answer(number, CodeError(f"the process that copies code ended with {code}"))
+
+    def _answer(self, number: int, outcome: object) -> None:
+        answer = self._waiting.pop(number)
+        if answer.cancelled():
+            return
+        if isinstance(outcome, Exception):
+            answer.set_exception(outcome)
+        else:
+            answer.set_result(outcome)
 
 
-def _start(capturer: Capturer, lifeline: "Connection[Any, Any]") -> None:
-    global _capturer
-    _capturer = capturer
+def _serve() -> None:
+    """Answer calls until standard input ends: on `close`, or because the worker was killed."""
     os.nice(5)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the worker's to handle
-    threading.Thread(target=_exit_with, args=[lifeline], daemon=True).start()
+    writing = threading.Lock()
 
+    def answer(number: int, method: Callable[..., object], args: Any, kwargs: Any) -> None:
+        try:
+            outcome = method(capturer, *args, **kwargs)
+        except Exception as error:  # noqa: BLE001 - it is raised again in the worker
+            outcome = error
+        message = pickle.dumps((number, outcome))
+        with writing:
+            sys.stdout.buffer.write(len(message).to_bytes(8) + message)
+            sys.stdout.buffer.flush()
 
-def _exit_with(lifeline: "Connection[Any, Any]") -> None:
-    wait([lifeline])
+    with suppress(EOFError, pickle.UnpicklingError):
+        capturer = pickle.load(sys.stdin.buffer)
+        while True:
+            threading.Thread(target=answer, args=pickle.load(sys.stdin.buffer)).start()
     os._exit(0)
 
 
-def _call(method: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    return method(_capturer, *args, **kwargs)
+if __name__ == "__main__":
+    _serve()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +49,18 @@ def read_marker(environment: Path) -> Marker | None:
         signature=None if signature is None else str(signature),
         success=fields.get("deploy_success") is True,
     )
+
+
+def deployed_at(folder: Path, name: str, *, listed: bool, marker: str | None) -> float | None:
+    """Say when a branch appeared or a deploy succeeded, unless that is what was last published."""
+    with suppress(OSError, CodeError):
+        if _NAME.fullmatch(name):
+            found = read_marker(folder / name)
+            if found and found.success and found.digest != marker:
+                return (folder / name / MARKER).stat().st_ctime
+            if not listed:
+                return (folder / name).stat().st_ctime
+    return None
 
 
 def awaits_first_marker(environment: Path) -> bool:

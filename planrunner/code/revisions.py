@@ -5,12 +5,14 @@ Nothing is ever linked to the live tree, whose files a deploy may edit in place.
 """
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from planrunner.code.tree import ENVIRONMENT, File, Tree
 from planrunner.errors import CodeError
 
 _MANIFEST = "revision.json"
+_HIERA = f"{ENVIRONMENT}/.planrunner-hiera.yaml"
 _SYNC_ONE_BY_ONE = 200
 
 
@@ -58,7 +61,7 @@ class Revisions:
         except OSError as error:
             message = f"cannot read revision {revision} in {self.folder}: {error.strerror}"
             raise CodeError(message) from error
-        hiera = root / ENVIRONMENT / "hiera.yaml"
+        hiera = root / (_HIERA if manifest["own_hiera"] else f"{ENVIRONMENT}/hiera.yaml")
         modulepath = [root / path for path in manifest["modulepath"]]
         return Revision(modulepath, hiera if hiera.is_file() else None)
 
@@ -76,14 +79,13 @@ class Revisions:
     def commit(self, draft: Draft) -> None:
         """Give a draft its name. Its content is on the disk before anything can refer to it."""
         final = self.folder / draft.revision
-        if self.exists(draft.revision):
-            self.discard(draft)
-        else:
-            _flush([str(draft.folder / _MANIFEST), *draft.copied])
-            draft.folder.rename(final)
-            final.chmod(0o555)
-            _flush([str(self.folder)])
-        os.utime(final)
+        _flush(draft.copied)
+        with self._naming():
+            if not (known := self.exists(draft.revision)):
+                draft.folder.rename(final)
+                final.chmod(0o555)
+            os.utime(final)
+        self.discard(draft) if known else _flush([str(self.folder)])
 
     def discard(self, draft: Draft) -> None:
         _remove(draft.folder)
@@ -92,20 +94,32 @@ class Revisions:
         """Remove what was unused at `known_at`, unless it has been published since."""
         if not self._files.exists():
             return []
-        unused = [
-            path
-            for path in self.folder.iterdir()
-            if path != self._files and path.name not in keep and path.stat().st_mtime < known_at
-        ]
-        for path in unused:
+        with self._naming():
+            unused = [
+                path
+                for path in self.folder.iterdir()
+                if path != self._files and path.name not in keep and _before(path, known_at)
+            ]
             # Renamed first, so that a crash cannot leave half a revision under its name.
-            path.chmod(0o700)
-            _remove(path.rename(self.folder / f".removed-{secrets.token_hex(8)}"))
+            doomed = [p.rename(self.folder / f".removed-{secrets.token_hex(8)}") for p in unused]
+        for path in doomed:
+            _remove(path)
         with os.scandir(self._files) as entries:
             for entry in entries:
-                if entry.stat().st_nlink == 1:
-                    os.unlink(entry)
+                with suppress(FileNotFoundError):
+                    if entry.stat().st_nlink == 1:
+                        os.unlink(entry)
         return [path.name for path in unused]
+
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        """Keep a sweep from taking a revision at the moment when it is published again."""
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
 
     @property
     def _files(self) -> Path:
@@ -118,16 +132,27 @@ class Revisions:
         for path, file in tree.files.items():
             name = stored[file] = earlier.get(file) or _stored_name(file.live, file.version.mode)
             if _link(file, f"{files}/{name}", f"{root}/{path}"):
-                copied.append(f"{files}/{name}")
+                copied.append(f"{root}/{path}")
         for path, target in tree.links.items():
             os.symlink(target, f"{root}/{path}")
-        (root / _MANIFEST).write_text(json.dumps({"modulepath": tree.modulepath}))
-        (root / _MANIFEST).chmod(0o444)
+        manifest = {"modulepath": tree.modulepath, "own_hiera": tree.hiera is not None}
+        for path, text in {_MANIFEST: json.dumps(manifest), _HIERA: tree.hiera}.items():
+            if text is not None:
+                (root / path).write_text(text)
+                (root / path).chmod(0o444)
+                _flush([str(root / path)])
         for path in tree.folders:
             os.chmod(f"{root}/{path}", 0o555)
         content = {path: stored[file] for path, file in tree.files.items()}
-        identity = json.dumps([tree.folders, content, tree.links, tree.modulepath])
+        identity = json.dumps([tree.folders, content, tree.links, tree.modulepath, tree.hiera])
         return Draft(root, hashlib.sha256(identity.encode()).hexdigest()[:20], stored, copied)
+
+
+def _before(path: Path, moment: float) -> bool:
+    try:
+        return path.stat().st_mtime < moment
+    except FileNotFoundError:  # a draft that was discarded
+        return False
 
 
 def _read_only(mode: int) -> int:
@@ -153,7 +178,8 @@ def _link(file: File, stored: str, destination: str) -> bool:
     if _stored_name(destination, file.version.mode) != os.path.basename(stored):
         raise ChangedError(f"{file.live} changed while it was being copied")
     Path(stored).unlink(missing_ok=True)
-    os.link(destination, stored)
+    with suppress(FileExistsError):  # another draft has just stored the same
+        os.link(destination, stored)
     return True
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from planrunner.code.hiera import relocated_config
 from planrunner.code.live import MARKER
 from planrunner.code.modulepath import read_modulepath
 from planrunner.errors import CodeError
@@ -45,21 +46,25 @@ class Tree:
     files: dict[str, File] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)
     modulepath: list[str] = field(default_factory=list)
+    hiera: str | None = None
+    """hiera.yaml, rewritten because it names data outside the environment."""
     last_change: float = 0
 
     def fingerprint(self) -> str:
         """Hash the live tree's state without reading its files."""
         versions = [(path, *file.version) for path, file in self.files.items()]
-        state = repr((self.folders, versions, self.links, self.modulepath))
+        state = repr((self.folders, versions, self.links, self.modulepath, self.hiera))
         return hashlib.sha256(state.encode()).hexdigest()
 
 
 def scan(environment: Path, basemodulepath: Sequence[Path], state_dir: Path) -> Tree:
     """Scan an environment. Raises CodeError or OSError."""
-    scanner = _Scanner(os.path.realpath(environment, strict=True), state_dir.resolve())
+    real = os.path.realpath(environment, strict=True)
+    scanner = _Scanner(real, state_dir.resolve())
     for folder in read_modulepath(environment, basemodulepath):
         if folder.is_dir():
             scanner.tree.modulepath.append(scanner.place(os.path.realpath(folder)))
+    scanner.tree.hiera = relocated_config(real, lambda live: f"../{scanner.place(live)}")
     return scanner.finish()
 
 

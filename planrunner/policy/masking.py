@@ -8,13 +8,25 @@ from typing import Any
 MASK = "[masked]"
 
 
+def _spellings(text: str) -> set[str]:
+    """Return text as it stands, and inside the quotes of JSON, Puppet and Ruby."""
+    quoted = json.dumps(text, ensure_ascii=False)[1:-1]
+    return {
+        *(text, quoted, json.dumps(text)[1:-1]),
+        text.replace("'", "\\'"),
+        re.sub(r"[\\']", r"\\\g<0>", text),
+        quoted.replace("$", "\\$"),
+        re.sub(r"#(?=[{$@])", r"\\#", quoted),
+    }
+
+
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
         forms = set()
         for secret in secrets:
             # The log is masked a line at a time, so each line of a secret counts as one.
             for text in (secret, *map(str.strip, secret.splitlines())):
-                forms |= {text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]}
+                forms |= _spellings(text)
         longest_first = sorted(filter(None, forms), key=len, reverse=True)
         self._longest = max(map(len, longest_first), default=0)
         self._secret = (

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from planrunner.config import LimitsConfig
+from planrunner.config import CodeConfig, LimitsConfig
 from planrunner.policy.rules import Policy
 from planrunner.store.database import Database
 from planrunner.store.vault import Vault
@@ -13,5 +13,5 @@ class Context:
     database: Database
     policy: Policy
     vault: Vault
-    submit_wait: float
+    code: CodeConfig
     limits: LimitsConfig

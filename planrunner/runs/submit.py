@@ -1,8 +1,6 @@
 """The one door for new runs: authorise, validate, pin the revision, commit."""
 
-import asyncio
 import json
-import time
 
 import structlog
 from sqlalchemy import Connection
@@ -24,6 +22,7 @@ from planrunner.policy.roles import Caller
 from planrunner.policy.scope import require_nodes
 from planrunner.policy.wrappers import Wrapper
 from planrunner.runs.context import Context
+from planrunner.runs.freshness import wait_for_publish
 from planrunner.runs.waiting import Explainer
 from planrunner.store import environments, events, history, queue
 from planrunner.wire import RunRequest
@@ -59,9 +58,9 @@ async def submit(context: Context, caller: Caller, request: RunRequest, key: str
         idempotency_key=key,
         request_digest=digest,
     )
-    if wrapper.allows_environment(new.environment):
-        await _wait_for_publish(context, new.environment)
-    run = await context.database.write(_commit, context.limits, new, wrapper)
+    allowed = wrapper.allows_environment(new.environment)
+    fresh = allowed and await wait_for_publish(context, new.environment)
+    run = await context.database.write(_commit, context.limits, new, wrapper, fresh)
     log.info("run_accepted", run_id=run.id, wrapper=run.wrapper, requester=run.requester)
     return run
 
@@ -78,27 +77,9 @@ def _earlier(
     return Explainer(conn, limits).run(earlier.run_id)
 
 
-async def _wait_for_publish(context: Context, name: str) -> None:
-    """Let a deploy that has just ended reach the run.
-
-    The wait counts from when the publish began, so a tree that never settles delays few submits.
-    """
-    arrived = time.time()
-    while (began := await context.database.read(_publish_began, name)) is not None:
-        if time.time() >= min(began, arrived) + context.submit_wait:
-            return
-        await asyncio.sleep(0.1)
-
-
-def _publish_began(conn: Connection, name: str) -> float | None:
-    times = [a.created_at for a in environments.announced(conn) if a.environment in (None, name)]
-    environment = environments.known(conn).get(name)
-    if environment and environment.publishing_since:
-        times.append(environment.publishing_since.timestamp())
-    return max(times, default=None)
-
-
-def _commit(conn: Connection, limits: LimitsConfig, new: queue.NewRun, wrapper: Wrapper) -> Run:
+def _commit(
+    conn: Connection, limits: LimitsConfig, new: queue.NewRun, wrapper: Wrapper, fresh: bool
+) -> Run:
     """Pin and queue in one transaction, so that the revision cannot be swept in between."""
     if earlier := _earlier(conn, limits, new.requester, new.idempotency_key, new.request_digest):
         return earlier
@@ -109,7 +90,7 @@ def _commit(conn: Connection, limits: LimitsConfig, new: queue.NewRun, wrapper: 
         raise UnavailableError("no-revision", message)
     _require_room(conn, limits, new)
     run_id = queue.add(conn, new, environment.revision)
-    if environment.error or environment.publishing_since:
+    if environment.error or environment.publishing_since or not fresh:
         why = environment.error or "a publish is still under way"
         text = (
             f"this run has revision {environment.revision}, and the live code may be newer: {why}"

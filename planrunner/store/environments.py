@@ -50,6 +50,11 @@ def settle(conn: Connection, name: str, error: str | None, heard: Collection[Ann
     dismiss(conn, heard)
 
 
+def forget_marker(conn: Connection, name: str) -> None:
+    """Make the marker that is on disk count as new."""
+    conn.execute(environments.update().where(environments.c.name == name).values(marker=None))
+
+
 def remove(conn: Connection, names: Collection[str]) -> None:
     conn.execute(environments.delete().where(environments.c.name.in_(names)))
 

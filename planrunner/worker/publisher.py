@@ -25,6 +25,8 @@ log = structlog.get_logger()
 PAUSE = 0.2
 _HOOK_PATIENCE = 300.0  # Code Manager's own limit on a sync
 _RETRY_PAUSE = 30.0
+_AT_ONCE = 3
+_CLOCK_TICK = 0.05  # a file's time may lag the clock by this much
 _REST_FACTOR = 4  # after looking at a large tree, rest this many times as long as that took
 
 
@@ -52,31 +54,52 @@ class Publisher:
         self._revisions = revisions
         self._copier = copier
         self._watches: dict[str, _Watch] = defaultdict(_Watch)
-        self._swept_for: set[str] | None = None
+        self._swept_for: tuple[set[str], bool] | None = None
+        self._one_sweep = asyncio.Lock()
+        self._cleared = False
+        self._looks: dict[str, asyncio.Task[None]] = {}
+        self._unrecorded: dict[str, float] = {}
+        """When each copy began that the database does not know of yet."""
+        self._sweeping: asyncio.Task[None] | None = None
+        # First copies are the slow ones, so they never take the slots of the others.
+        self._slots = {first: asyncio.Semaphore(_AT_ONCE) for first in (True, False)}
 
-    def stand_down(self) -> None:
-        """Forget what was seen: another worker publishes now."""
+    async def stand_down(self) -> None:
+        """Stop, and forget what was seen: another worker publishes now."""
+        tasks = [*self._looks.values(), *filter(None, [self._sweeping])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._looks, self._sweeping, self._cleared = {}, None, False
         self._watches.clear()
         self._swept_for = None
 
     async def step(self) -> None:
+        """Start a look at each environment that is not being looked at."""
+        for name in [name for name, look in self._looks.items() if look.done()]:
+            self._looks.pop(name).result()
         # In this order, a folder that an announcement speaks of is already in the listing.
         known, heard = await self._database.read(_state)
         names = await asyncio.to_thread(live.list_environments, self._config.environments_dir)
         if await self._reconcile(names, known, heard):
             return
-        if self._swept_for is None:
-            await self._sweep(names)  # before anything can link to a file that a crash left behind
         for name in names:
-            await self._watch(known[name], [word for word in heard if word.environment == name])
-        await self._sweep(names)
+            watch, words = self._watches[name], [w for w in heard if w.environment == name]
+            due = time.monotonic() >= watch.next_look or words != watch.heard
+            if due and name not in self._looks:
+                watch.heard = words
+                self._looks[name] = asyncio.create_task(self._watch(known[name], watch))
+        if self._sweeping is None or self._sweeping.done():
+            last, self._sweeping = self._sweeping, asyncio.create_task(self._sweep(names))
+            if last:
+                last.result()
 
     async def _reconcile(
         self, names: list[str], known: dict[str, Published], heard: list[Announcement]
     ) -> bool:
         """Bring the database in line with the listing, and tell whether that changed anything."""
         unwatched = [name for name in names if name not in known or name not in self._watches]
-        gone = known.keys() - names
+        gone = known.keys() - names - self._looks.keys()
         for_all = [word for word in heard if word.environment is None]
         void = [word for word in heard if _is_void(word, names)]
 
@@ -99,19 +122,20 @@ class Publisher:
             log.warning("announcement_dropped", environment=word.environment, commit=word.signature)
         return True
 
-    async def _watch(self, known: Published, heard: Sequence[Announcement]) -> None:
-        watch, began = self._watches[known.name], time.monotonic()
-        if began < watch.next_look and heard == watch.heard:
-            return
-        watch.heard = heard
+    async def _watch(self, known: Published, watch: _Watch) -> None:
+        began = time.monotonic()
         try:
             settled = await self._look(known, watch)
         except ChangedError:
             await self._mark_publishing(known.name)
             settled = False
         except CodeError as error:  # the last good revision stays in use
-            await self._settle(known, str(error), heard)
+            if watch.heard:  # so that the announced code is tried again, also after a restart
+                await self._database.write(environments.forget_marker, known.name)
+            await self._settle(known, str(error), watch.heard)
             settled = True
+        finally:
+            self._unrecorded.pop(known.name, None)
         rest = min(_REST_FACTOR * (time.monotonic() - began), 5.0)
         watch.next_look = time.monotonic() + (
             max(self._config.poll_interval, rest) if settled else 0
@@ -150,7 +174,9 @@ class Publisher:
         self, current: Published | None, name: str, marker: live.Marker | None, watch: _Watch
     ) -> str | None:
         """Return the revision that holds the live tree, or None if it cannot be made yet."""
-        survey = await self._copier.call(Capturer.survey, name)
+        slots = self._slots[current is None]
+        async with slots:
+            survey = await self._copier.call(Capturer.survey, name)
         if survey.fingerprint != watch.fingerprint:
             watch.fingerprint, watch.same_since = survey.fingerprint, time.monotonic()
             watch.retry_at = 0
@@ -162,7 +188,12 @@ class Publisher:
         if not self._quiet(survey, watch):
             return None
         try:
-            captured = await self._copier.call(Capturer.capture, name, survey.fingerprint, marker)
+            async with slots:
+                await self._clear_crash()
+                self._unrecorded[name] = time.time()
+                captured = await self._copier.call(
+                    Capturer.capture, name, survey.fingerprint, marker
+                )
         except CodeError as error:
             self._swept_for = None
             if not isinstance(error, ChangedError):
@@ -191,13 +222,20 @@ class Publisher:
             await self._database.write(environments.settle, known.name, error, answered)
             watch.marked = False
 
+    async def _clear_crash(self) -> None:
+        """Sweep once before the first copy, which must not link to a file that a crash left."""
+        if not self._cleared:
+            await self._sweep(list(self._watches))
+
     async def _sweep(self, names: list[str]) -> None:
-        known_at = time.time()
-        in_use = await self._database.read(_in_use)
-        if in_use != self._swept_for:
-            for revision in await self._copier.call(Capturer.sweep, in_use, known_at, names):
-                log.info("revision_removed", revision=revision)
-            self._swept_for = in_use
+        async with self._one_sweep:
+            settled = not self._unrecorded
+            known_at = min([time.time(), *self._unrecorded.values()]) - _CLOCK_TICK
+            in_use = await self._database.read(_in_use)
+            if (in_use, settled) != self._swept_for:
+                for revision in await self._copier.call(Capturer.sweep, in_use, known_at, names):
+                    log.info("revision_removed", revision=revision)
+                self._swept_for, self._cleared = (in_use, settled), True
 
 
 def _is_void(word: Announcement, names: Sequence[str]) -> bool:

@@ -60,6 +60,7 @@ class Worker:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._retire)
             await stack.enter_async_context(equipment.gateway.listening())
+            stack.push_async_callback(self._publisher.stand_down)
             upkeep = keeping_up(self._database, self._limits, equipment.pe, self._on_duty)
             await stack.enter_async_context(upkeep)
             for step, pause in (
@@ -181,7 +182,7 @@ class Worker:
         if self._leads:
             await self._publisher.step()
         else:
-            self._publisher.stand_down()
+            await self._publisher.stand_down()
 
     async def _tidy(self) -> None:
         """Remove the folders that a killed worker left."""

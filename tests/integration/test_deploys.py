@@ -1,6 +1,7 @@
 """How deploys become revisions while the service runs."""
 
 import asyncio
+import os
 import shutil
 
 import yaml
@@ -150,3 +151,47 @@ async def test_real_r10k_deploys_and_announces_through_postrun(lab):
     commit = await deploy(postrun=[*lab.command, "code", "publish", *options, "$modifiedenvs"])
     assert await version(lab) == "v2"
     assert (await lab.environment()).commit == commit
+
+
+async def test_a_submit_right_after_a_marker_or_a_new_branch_gets_the_new_code(lab):
+    lab.site.mark()
+    await lab.start(code={"poll_interval": 2, "submit_wait": 60})
+    lab.rewrite("v1", "v2")
+    lab.site.mark()
+    assert await version(lab) == "v2"
+    shutil.copytree(lab.live, lab.site.root / "draft")
+    (lab.site.root / "draft").rename(lab.site.environments / "feature_x")
+    assert await version(lab, "feature_x") == "v2"
+
+
+async def test_a_submit_that_cannot_wait_for_an_announced_deploy_says_so(lab):
+    await lab.start()
+    await lab.stop()
+    await lab.start(worker=False, code={"submit_wait": 0.1})
+    await lab.http("POST", "/api/v1/code/publish", json={})
+    assert "live code may be newer" in await lab.client.log((await lab.submit("inner")).id)
+
+
+async def test_an_announced_deploy_that_fails_to_copy_is_tried_again_after_a_restart(lab):
+    lab.site.mark()
+    await lab.start()
+    lab.rewrite("v1", "v2")
+    lab.site.edit({"environment.conf": "broken"})
+    assert (await lab.cli("code", "publish", "--wait")).code == 1
+    await lab.stop()
+    (lab.live / "environment.conf").unlink()
+    await lab.start()
+    assert await version(lab) == "v2"
+
+
+async def test_an_environment_that_is_slow_to_read_holds_up_no_other(lab):
+    await lab.start()
+    lab.site.edit({"file": ""}, "../draft")
+    os.mkfifo(lab.site.root / "draft/environment.conf")  # reading it waits for a writer
+    (lab.site.root / "draft").rename(lab.site.environments / "a_slow_one")
+    before = (await lab.environment()).revision
+    for old, new in (("v1", "v2"), ("v2", "v3")):
+        lab.rewrite(old, new)
+        before = (await lab.environment(when=lambda e, was=before: e.revision != was)).revision
+    assert await version(lab) == "v3"
+    assert (await lab.client.environments()).items[0].publishing_since

@@ -79,16 +79,18 @@ async def test_fail_plan_and_swallowed_failures_are_told_truthfully(real_lab):
     assert (swallowed.state, swallowed.result) == ("partial", "done")
 
 
-async def test_hiera_and_base_modules_are_pinned(real_lab):
+@pytest.mark.parametrize("datadir", ["data", "../../hieradata", "{root}/hieradata"])
+async def test_hiera_and_base_modules_are_pinned(real_lab, datadir):
+    datadir = datadir.format(root=real_lab.site.root)
     base = real_lab.site.root / "modules/shared/plans/version.pp"
     base.parent.mkdir(parents=True)
 
     def deploy(version):
         base.write_text(f"plan shared::version () {{ return '{version}' }}")
-        real_lab.site.edit({"data/common.yaml": f"lab::greeting: {version}"})
+        real_lab.site.edit({f"{datadir}/common.yaml": f"lab::greeting: {version}"})
 
     deploy("v1")
-    hiera = "version: 5\nhierarchy: [{name: Common, path: common.yaml}]\n"
+    hiera = f"version: 5\nhierarchy: [{{name: Common, path: common.yaml, datadir: {datadir}}}]\n"
     real_lab.site.edit(
         {"hiera.yaml": hiera, "environment.conf": "modulepath = site:$basemodulepath"}
     )

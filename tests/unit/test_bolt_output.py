@@ -22,6 +22,7 @@ LOG = b"".join(
         record("Bolt::Executor", "a result", "ERROR"),
         record("Bolt::Outputter::Logger", "Starting: command 'login x\nx' on a"),
         record("Bolt::Outputter::Logger", "\x1b[31mred\x1b[0m\x00\r"),
+        record("Bolt::Logger", "Error in future '2': run_command 'login x\nx' failed", "WARN"),
         record("Bolt::Transport::Orch", "careful", "WARN"),
     ]
 )
@@ -33,7 +34,8 @@ def test_the_log_holds_the_plans_words_and_no_dump_however_reads_split_it(seed):
     reader = LogReader()
     pieces = [LOG[start:end] for start, end in zip([0, *cuts], [*cuts, len(LOG)], strict=True)]
     assert [line for piece in pieces for line, _ in reader.feed(piece)] == [
-        *("a notice", "in two lines: é", "Starting: command", "red", "Warning: careful"),
+        *("a notice", "in two lines: é", "Starting: command", "red"),
+        *("Warning: Error in future '2': run_command", "Warning: careful"),
     ]
 
 

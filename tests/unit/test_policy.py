@@ -82,3 +82,10 @@ def test_a_numeric_secret_is_masked_as_a_number():
 
 def test_half_a_secret_at_a_cut_is_masked():
     assert "hunt" not in Masker(["hunter2"]).cut_text("the password is hunt")
+
+
+@pytest.mark.parametrize(
+    "shown", [r"""'a\'b\\c$d#{"'""", r'''"a'b\\c\$d#{\""''', r'''"a'b\\c$d\#{\""''']
+)
+def test_a_secret_is_masked_in_puppets_and_rubys_quotes(shown):
+    assert Masker(["a'b\\c$d#{\""]).text(shown)[1:-1] == "[masked]"
