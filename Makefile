@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format
+.PHONY: demo test faults lint format
 
 demo: .venv/demo.stamp
 	$(BIN)/planrunner demo
 
 test: lint
 	$(BIN)/pytest -n 2
+
+faults: .venv/dev.stamp
+	PLANRUNNER_FAULT_SUBMITS=200 $(BIN)/pytest -s tests/acceptance/test_faults.py
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .

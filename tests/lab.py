@@ -5,7 +5,9 @@ import inspect
 import json
 import os
 import shutil
+import socket
 import sys
+import textwrap
 import time
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -19,7 +21,7 @@ from planrunner import service
 from planrunner.bolt.command import NoBoltError, find_bolt
 from planrunner.client import Client
 from planrunner.config import Config
-from planrunner.wire import RunRequest
+from planrunner.model import Run
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -64,6 +66,28 @@ async def until(condition):
             return value
         await asyncio.sleep(0.05)
     raise AssertionError(f"never became true: {inspect.getsource(condition).strip()}")
+
+
+def processes(marker):
+    """Return the ids of the living processes that have `marker` in their command line."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            if str(marker).encode() in path.read_bytes():
+                found.append(int(path.parent.name))
+    return found
+
+
+def alive(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 class Finished(NamedTuple):
@@ -140,6 +164,21 @@ class Lab(AsyncExitStack):
         path = self.site.root / "rbac" / "wrappers" / f"{name}.yaml"
         path.write_text(yaml.safe_dump(usual | WRAPPERS.get(name, {}) | fields))
 
+    def plan(self, name, *steps, **fields):
+        """Add a YAML plan and its wrapper. A step that is text naps on those nodes."""
+        steps = [{"task": "solarch::nap", "targets": s} if isinstance(s, str) else s for s in steps]
+        self.site.edit({f"modules/solarch/plans/{name}.yaml": yaml.safe_dump({"steps": steps})})
+        self.wrap(name, plan=f"solarch::{name}", **fields)
+
+    def script(self, body):
+        """Have a Python script in Bolt's place. `log` is its log file."""
+        self.bolt = self.site.root / "scripted-bolt"
+        start = "import json, os, signal, subprocess, sys, time\nparams = json.load(sys.stdin)\n"
+        start += "out, log = sys.stdout.buffer, open('bolt.log', 'ab', 0)\n"
+        start += "RECORD = b'2026-01-02T03:04:05.678901 INFO   [main] [Puppet] '\n"
+        self.bolt.write_text(f"#!{sys.executable}\n{start}{textwrap.dedent(body)}")
+        self.bolt.chmod(0o755)
+
     def hold(self, task="solarch::nap"):
         hold = self.pe.fleet.behaviours[task] = Hold()
         return hold
@@ -162,7 +201,7 @@ class Lab(AsyncExitStack):
         """Start the service in this process."""
         await self.configure(**sections)
         started = service.started(self.config, api=True, worker=worker)
-        running = await self._service.enter_async_context(started)
+        running = self.service = await self._service.enter_async_context(started)
         if worker:
             self._service.callback(running.worker.cancel_runs)
         await self._connect(running.url, ready)
@@ -181,7 +220,7 @@ class Lab(AsyncExitStack):
         """Start `planrunner serve`, `api` or `worker`, as configured before."""
         log = self.site.root / f"{command}-{time.monotonic_ns()}.log"
         with log.open("w") as file:
-            process = await self.spawn(command, "--config", self.config_file, stderr=file)
+            process = await self.spawn(command, "-c", self.config_file, stderr=file)
         process.log = lambda: [json.loads(line) for line in log.read_text().split("\n")[:-1]]
         wanted = "api_listening" if command == "api" else "worker_started"
         await until(lambda: process.returncode or wanted in log.read_text())
@@ -210,9 +249,12 @@ class Lab(AsyncExitStack):
 
     async def _connect(self, url, ready):
         self.url = url
-        self.client = await self.enter_async_context(Client(url, self.tokens["admin"]))
+        self.client = await self.client_of("admin")
         if ready:
             await until(self.ready)
+
+    async def client_of(self, user):
+        return await self.enter_async_context(Client(self.url, self.tokens[user]))
 
     async def ready(self):
         return (await self.http("GET", "/readyz")).status == 200
@@ -231,15 +273,16 @@ class Lab(AsyncExitStack):
         headers = {"Idempotency-Key": key} if key else None
         return await self.http("POST", "/api/v1/runs", json=body, user=user, headers=headers)
 
-    async def submit(self, wrapper, environment=None, **params):
-        request = RunRequest(wrapper=wrapper, params=params, environment=environment)
-        return await self.client.submit(request)
+    async def submit(self, wrapper, environment=None, user="admin", **params):
+        reply = await self.post_run(wrapper, params, environment=environment, user=user)
+        assert reply.status == 202, reply
+        return Run.model_validate(reply.body)
 
     async def ended(self, run):
         return await asyncio.wait_for(self.client.follow(run.id), PATIENCE)
 
     async def run(self, wrapper, environment=None, **params):
-        return await self.ended(await self.submit(wrapper, environment, **params))
+        return await self.ended(await self.submit(wrapper, environment, "admin", **params))
 
     async def when(self, run, condition):
         """Return the run once it meets `condition`."""
@@ -249,6 +292,15 @@ class Lab(AsyncExitStack):
             return found if condition(found) else None
 
         return await until(meets)
+
+    async def waiting(self, run, kind):
+        return await self.when(run, lambda r: r.waiting_for and r.waiting_for.kind == kind)
+
+    async def logged(self, run, text):
+        async def holds():
+            return text in await self.client.log(run.id)
+
+        await until(holds)
 
     async def environment(self, name="production", when=lambda found: True):
         """Return an environment once nothing is on its way to it, and it meets `when`."""

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from planrunner.bolt.ends import Ends
+from planrunner.bolt.hook import RUBY, with_hook
 from planrunner.bolt.launcher import Child, Invocation
 from planrunner.bolt.project import Link, Project
 from planrunner.errors import PlanrunnerError
 from planrunner.printable import printable
 
 FOLDER_PREFIX = "warm-"
-_RUBY = Path(__file__).with_name("ruby")
 _WARM_UP_LIMIT = 120.0
 _FORK_LIMIT = 20.0
 # A small heap that grows in small steps keeps more of its pages shared with the children.
@@ -74,7 +74,7 @@ class Parent:
                 unheard.bind(("127.0.0.1", 0))
                 url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
                 link = Link(url, "none", recipe.cacert, "production", _WARM_UP_LIMIT)
-                project = Project(folder, [_RUBY / "modules"], recipe.extra_env, link=link)
+                project = Project(folder, [RUBY / "modules"], recipe.extra_env, link=link)
                 async with project.written():
                     await parent._warm_up(recipe.argv, project)
         except BaseException:
@@ -125,18 +125,13 @@ class Parent:
             await self._process.wait()
 
     async def _warm_up(self, argv: Sequence[str], project: Project) -> None:
-        env = project.env
-        hook = {
-            "RUBYLIB": ":".join(filter(None, [env.get("RUBYLIB"), str(_RUBY)])),
-            "RUBYOPT": f"{env.get('RUBYOPT', '')} -rplanrunner/warm",
-        }
         ends = Ends(self._cleanup)
         *_, output, lifeline = ends.childs
         with self._its_end:
             self._process = await asyncio.create_subprocess_exec(
                 *argv,
                 cwd=project.folder,
-                env=_TUNING | env | hook,
+                env=_TUNING | with_hook(project.env, "warm"),
                 stdin=self._its_end.fileno(),
                 stdout=output,
                 stderr=output,
@@ -148,7 +143,7 @@ class Parent:
         try:
             with suppress(ProcessLookupError, ConnectionError):
                 ends.tie(self.pid)
-                await _write_line(self._control, request | {"unset": [*hook, *_TUNING]})
+                await _write_line(self._control, request | {"unset": list(_TUNING)})
             async with asyncio.timeout(_WARM_UP_LIMIT):
                 if not (line := await _read_line(self._control)):
                     await self._process.wait()

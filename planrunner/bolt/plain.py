@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from planrunner.bolt.ends import Ends
+from planrunner.bolt.hook import with_hook
 from planrunner.bolt.launcher import Child, Invocation
 
 
@@ -23,7 +24,7 @@ class PlainLauncher:
             self.command,
             *invocation.arguments,
             cwd=invocation.folder,
-            env=invocation.env,
+            env=with_hook(invocation.env, "plain"),
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,

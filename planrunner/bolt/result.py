@@ -46,11 +46,12 @@ def last_words(ended: Exit) -> str:
     return note + printable(text.decode(errors="replace")).strip()
 
 
-def failed_targets(value: Any) -> Iterator[str]:
-    """Yield the target of each failed node result, at any depth of a plan's value."""
+def failed_targets(value: Any) -> Iterator[tuple[str, str]]:
+    """Yield the target and error kind of each failed node result, at any depth of a value."""
     if isinstance(value, dict) and value.keys() >= _NODE_RESULT:
         if value["status"] == "failure":
-            yield str(value["target"])
+            error = value["value"].get("_error") if isinstance(value["value"], dict) else None
+            yield str(value["target"]), str(error.get("kind")) if isinstance(error, dict) else ""
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from failed_targets(item)

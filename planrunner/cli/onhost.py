@@ -3,6 +3,7 @@
 import os
 import pwd
 import socket
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from planrunner import service, wire
 from planrunner.config import Config
+from planrunner.logs import configure_logging
 from planrunner.policy.roles import Caller, Right
 from planrunner.policy.rules import wrapper_files
 from planrunner.runs import freeze
@@ -25,6 +27,7 @@ class OnHost:
     @asynccontextmanager
     async def open(cls, path: Path) -> AsyncIterator["OnHost"]:
         config = Config.load(path)
+        configure_logging(sys.stderr)
         # A freeze in a new, empty database would look like safety, and stop nothing.
         if not os.access(config.state_dir / FILE_NAME, os.W_OK):
             mend = "use the running service's config, as its user"

@@ -44,16 +44,23 @@ class Orchestrator:
         self._trouble: str | None = None
         self._known_at = -math.inf
 
-    async def trouble(self) -> str | None:
-        """Say why PE cannot take a job now, if it cannot. All callers share one probe a second."""
+    async def trouble(self, *, fresh: bool = False) -> str | None:
+        """Say why PE cannot take a job now, if it cannot. Callers share one probe a second.
+
+        With `fresh`, only a probe that began after this call can show that PE is up. That keeps a
+        job from meeting a proxy's error page, after which nobody could tell whether it had run.
+        """
+        asked_at = time.monotonic()
         async with self._probing:
-            if time.monotonic() - self._known_at > _TRUST_FOR:
+            trust = 0 if fresh and not self._trouble else _TRUST_FOR
+            if self._known_at < asked_at - trust:
+                began = time.monotonic()
                 trouble = await self._probe()
                 if trouble and not self._trouble:
                     log.error("orchestrator_unavailable", why=trouble)
                 elif self._trouble and not trouble:
                     log.info("orchestrator_available")
-                self._trouble, self._known_at = trouble, time.monotonic()
+                self._trouble, self._known_at = trouble, time.monotonic() if trouble else began
             return self._trouble
 
     async def ask(self, path: str, body: object = None, *, patient: bool = True) -> Any:
@@ -70,11 +77,7 @@ class Orchestrator:
         """Send a command, once. `paced` says that the caller has had its turn."""
         if not paced:
             await self.turn()
-        try:
-            return await self._connection.command(self._url(f"command/{name}"), body)
-        except PeError:
-            self._known_at = -math.inf
-            raise
+        return await self._connection.command(self._url(f"command/{name}"), body)
 
     async def find_job(self, tag: str) -> str | None:
         """Look among the latest jobs for one whose description ends with `tag`."""

@@ -8,12 +8,12 @@ from planrunner import metrics
 from planrunner.errors import UnavailableError
 from planrunner.model import State
 from planrunner.runs.context import Context
-from planrunner.store import environments, history, tallies, workers
+from planrunner.store import environments, history, tallies, uptime, workers
 
 
 async def require_ready(context: Context) -> None:
     """Raise UnavailableError unless runs can be accepted."""
-    await context.database.write(workers.prove_writable)
+    await context.database.write(uptime.renew)
     known = await context.database.read(environments.known)
     usual = {wrapper.default_environment for wrapper in context.policy.wrappers.values()}
     on_their_way = [

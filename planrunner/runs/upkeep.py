@@ -17,11 +17,10 @@ async def keeping_up(
     pe: Orchestrator | None,
     on_duty: Callable[[], Awaitable[bool]],
 ) -> AsyncIterator[None]:
-    reaper = reap.Reaper(database)
     care = pe and aftercare.Aftercare(database, pe)
 
     async def reap_runs() -> None:
-        await reaper.step(on_duty)
+        await reap.reap(database, on_duty=await on_duty())
 
     async def expire_runs() -> None:
         if await on_duty():

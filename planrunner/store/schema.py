@@ -157,6 +157,14 @@ leases = Table(
     Column("worker", Text, nullable=False),
 )
 
+uptime = Table(
+    "uptime",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("since", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+)
+
 environments = Table(
     "environments",
     metadata,

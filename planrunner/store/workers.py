@@ -49,8 +49,3 @@ def retire(conn: Connection, worker: str) -> None:
 def living(conn: Connection) -> dict[str, Standing]:
     rows = conn.execute(select(workers).where(workers.c.expires_at > time.time()))
     return {row.id: Standing.model_validate(row.standing) for row in rows}
-
-
-def prove_writable(conn: Connection) -> None:
-    """Change one row. On a full disk, a transaction that writes nothing would still commit."""
-    put(conn, leases, {"name": "probe"}, {"worker": str(time.time())})

@@ -27,6 +27,7 @@ log = structlog.get_logger()
 
 _HOLD = 20.0
 """Seconds for which a poll is kept open, so that Bolt hears of a job's end at once."""
+_BURST_PAUSE = 0.5
 _WIND_DOWN = 10.0
 """Seconds that PE gets for each stage after Bolt has gone. Aftercare does whatever is left."""
 
@@ -128,6 +129,11 @@ class Relay:
             await parts.database.insist(plan_jobs.close, self.run_id, name)
 
     async def _step(self, job: Job, body: dict[str, Any]) -> Any:
+        # With five connections, a burst of parallel steps survives only if each answer is instant.
+        seen = 1
+        while not self.many_connections and len(self._steps) > seen:
+            seen = len(self._steps)
+            await asyncio.sleep(_BURST_PAUSE)
         await self._parts.log.flush()  # so that a step's own line comes before its nodes' progress
         return await watch(self._parts, await self._sender.send(job, body))
 

@@ -25,6 +25,7 @@ log = structlog.get_logger()
 Result = TypeVar("Result")
 
 _HOLD_PAUSE = 0.5
+_AT_ONCE = 4
 _PLAN_JOB_ENDED = "puppetlabs.orchestrator/plan-already-finished"
 
 
@@ -52,13 +53,14 @@ class Sender:
         self.halted = False
         self._parts = parts
         self._plan_job: str | None = None
-        self._one_at_a_time = asyncio.Lock()
-        self._in_flight: asyncio.Task[Any] | None = None
+        self._few_at_a_time = asyncio.Semaphore(_AT_ONCE)
+        self._starting_plan_job = asyncio.Lock()
+        self._in_flight: set[asyncio.Task[Any]] = set()
         self._down_since: float | None = None
 
     async def send(self, job: Job, body: dict[str, Any]) -> Job:
         """Return the job once PE has it. Raises PeError or ConflictError, having recorded why."""
-        async with self._one_at_a_time:
+        async with self._few_at_a_time:
             try:
                 while True:
                     await self._wait_until_free(job)
@@ -85,11 +87,12 @@ class Sender:
         await self._parts.ledger.record(job.changed(JobState.REFUSED, {}, Outcome.UNTOUCHED))
 
     async def settle(self, patience: float) -> None:
-        """Wait for a command that is on its way: a job can be stopped only once PE has named it."""
-        if self._in_flight:
-            await asyncio.wait([self._in_flight], timeout=patience)
-            self._in_flight.cancel()
-            await asyncio.gather(self._in_flight, return_exceptions=True)
+        """Wait for commands that are on their way: a job can be stopped only once it is named."""
+        if commands := list(self._in_flight):
+            await asyncio.wait(commands, timeout=patience)
+            for command in commands:
+                command.cancel()
+            await asyncio.gather(*commands, return_exceptions=True)
 
     async def _wait_until_free(self, job: Job) -> None:
         parts, claim, told = self._parts, self._parts.claim, False
@@ -100,7 +103,7 @@ class Sender:
                     parts.log.note(f"task {job.task} is held until the thaw: {wait.detail}")
                 told, self._down_since = True, None
                 await asyncio.sleep(_HOLD_PAUSE)
-            elif trouble := await parts.pe.trouble():
+            elif trouble := await parts.pe.trouble(fresh=True):
                 await self._wait_out(job, trouble)
             else:
                 return
@@ -123,8 +126,10 @@ class Sender:
         drift = f"its files in the live code are not the revision's: {some_of(job.drift)}"
         if job.drift and parts.claim.terms.on_drift == "fail":
             raise ConflictError("task-drift", f"{drift}; the wrapper says on_drift: fail")
-        if self.plan and self._plan_job is None:
-            await self._to_its_end(self._start_plan_job(self.plan))
+        async with self._starting_plan_job:
+            if self.plan and self._plan_job is None:
+                await self._to_its_end(self._start_plan_job(self.plan))
+            job = job.model_copy(update={"plan_job": self._plan_job})
         # Paced before the commit, so that little lies between the freeze check and PE.
         await parts.pe.turn()
         sent = await self._to_its_end(self._submit(job, body))
@@ -136,8 +141,10 @@ class Sender:
     async def _to_its_end(self, command: Coroutine[Any, Any, Result]) -> Result:
         """A cancel must not come between PE's reply and our record of it."""
         task = asyncio.create_task(command)
-        self._in_flight = task
-        return await asyncio.shield(task)
+        self._in_flight.add(task)
+        await asyncio.wait([task])
+        self._in_flight.remove(task)
+        return task.result()
 
     async def _start_plan_job(self, plan: dict[str, Any]) -> None:
         parts = self._parts
@@ -155,7 +162,6 @@ class Sender:
 
     async def _submit(self, job: Job, body: dict[str, Any]) -> Job:
         ledger, claim = self._parts.ledger, self._parts.claim
-        job = job.model_copy(update={"plan_job": self._plan_job})
         tagged = f"{body.get('description') or ''} {job_tag(claim.id, job.number)}".strip()
         body = body | {"environment": claim.environment, "description": tagged}
         if job.plan_job:
@@ -170,7 +176,8 @@ class Sender:
         except (NotSentError, PeRefusedError) as error:
             await ledger.record(job.changed(JobState.REFUSED, {}, Outcome.UNTOUCHED))
             if isinstance(error, PeRefusedError) and error.body["kind"] == _PLAN_JOB_ENDED:
-                self._plan_job = None  # PE has restarted
+                if self._plan_job == job.plan_job:  # PE has restarted
+                    self._plan_job = None
             elif not may_pass(error):
                 raise
             raise _NotTakenError(str(error)) from error

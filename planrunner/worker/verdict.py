@@ -16,6 +16,8 @@ from planrunner.model import Outcome, RunError, State, Verdict
 from planrunner.policy.masking import Masker
 
 _HEAD = 16 * 1024
+# These errors arose in the gateway or in Bolt, and say nothing against what PE reported.
+_NOT_THE_NODES = ("planrunner/", "puppetlabs.tasks/exception-error")
 
 
 def judge(ended: Exit, seen: Mapping[str, Outcome], masker: Masker) -> Verdict:
@@ -28,7 +30,8 @@ def judge(ended: Exit, seen: Mapping[str, Outcome], masker: Masker) -> Verdict:
         return failure("no-result", str(error), output=masker.text(last_words(ended)))
     reported = set(failed_targets(value))
     # A later step, such as a clean-up, must not hide a failure that the plan itself reports.
-    nodes = {node: Outcome.FAILED for node in reported if seen.get(node) is Outcome.OK}
+    blamed = {node for node, kind in reported if not kind.startswith(_NOT_THE_NODES)}
+    nodes = {node: Outcome.FAILED for node in blamed if seen.get(node) is Outcome.OK}
     if ended.code != 0:
         return Verdict(state=State.FAILED, error=_bolts_error(value, masker), nodes=nodes)
     # Only nodes that a step named are seen, so an untouched one is one whose job was refused.

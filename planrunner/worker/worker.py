@@ -126,6 +126,8 @@ class Worker:
         # Looked at without the write lock first: a queue may stay blocked for hours.
         if not await self._database.read(board.admissible, room, per_requester):
             return await asyncio.sleep(min(4 * (time.monotonic() - began), 1))
+        if await self._equipment.pe.trouble(fresh=True):
+            return None
         async with self._claiming:
             if not self._standing.draining:
                 for claim in await self._database.write(queue.claim, self._id, room, per_requester):

@@ -1,9 +1,14 @@
 """`serve`, `api` and `worker` as real processes that get real signals."""
 
 import asyncio
+import os
+import resource
 import signal
+from pathlib import Path
 
-from tests.lab import until
+import pytest
+
+from tests.lab import alive, finish, free_port, processes, until
 
 
 async def test_an_accepted_run_survives_a_kill_and_runs_once_on_two_workers(lab):
@@ -31,17 +36,103 @@ async def test_the_service_log_is_json_with_the_runs_id_and_no_token(lab):
     assert "prt_" not in str(process.log())
 
 
-async def test_a_killed_workers_run_is_lost_and_not_started_again(lab):
+@pytest.mark.parametrize("survivor", ["api", "serve"])
+async def test_a_killed_workers_run_is_lost_and_its_job_is_stopped(lab, survivor):
     await lab.configure()
-    process = await lab.start_process("serve")
+    worker = await lab.start_process("worker")
+    await lab.start_process("api")
+    hold = lab.hold()
+    hold.release("done")
+    run = await lab.submit("long", targets="a done")
+    await lab.when(run, lambda found: found.nodes["done"] == "ok")
+    worker.kill()
+    if survivor == "serve":
+        await lab.start_process("serve")
+    run = await lab.ended(run)
+    assert (run.state, run.nodes) == ("lost", {"a": "unknown", "done": "ok"})
+    await until(lambda: lab.sent("plan_finish"))
+    assert (lab.sent("stop"), hold.arrived) == ([{"job": run.jobs[0].pe_job}], ["a", "done"])
+    if survivor == "serve":
+        await until(lambda: not list((lab.state / "runs").iterdir()))
+
+
+async def test_no_bolt_outlives_its_worker_even_if_it_is_stopped(each_real_lab):
+    lab = each_real_lab
+    await lab.configure()
+    worker = await lab.start_process("serve")
+    hold = lab.hold()
+    runs = [await lab.submit("long", targets=node) for node in "ab"]
+    await until(lambda: len(hold.arrived) == 2)
+    pids = [pid for run in runs for pid in processes(lab.state / "runs" / run.id)]
+    pids += map(int, Path(f"/proc/{worker.pid}/task/{worker.pid}/children").read_text().split())
+    assert len(set(pids)) >= 3  # with the copier, and any warm parent
+    os.kill(pids[0], signal.SIGSTOP)
+    worker.kill()
+    await until(lambda: not any(map(alive, pids)))
+
+
+async def test_a_follower_loses_and_repeats_no_line_when_the_api_is_killed(lab):
+    lab.plan("talk", *(step for n in range(3) for step in ({"message": f"line {n}"}, f"n{n}")))
+    await lab.configure(listen=f"127.0.0.1:{free_port()}")
+    await lab.start_process("worker")
+    api = await lab.start_process("api")
+    hold = lab.hold()
+    run = await lab.submit("talk")
+    follower, seen = await lab.spawn("logs", "-f", run.id), b""
+    for number, ending in enumerate((signal.SIGKILL, signal.SIGTERM)):
+        seen += await follower.stdout.readuntil(f"line {number}\n".encode())
+        api.send_signal(ending)
+        await api.wait()
+        hold.release(f"n{number}")
+        await until(lambda number=number: len(hold.arrived) == number + 2)
+        api = await lab.start_process("api")
+    hold.release()
+    assert seen.decode() + (await finish(follower)).out == await lab.client.log(run.id)
+    assert (await lab.ended(run)).state == "succeeded"
+
+
+@pytest.mark.parametrize("command", ["worker", "serve"])
+async def test_an_upgrade_starts_a_new_process_beside_the_draining_one(lab, command):
+    await lab.configure(listen=f"127.0.0.1:{free_port()}")
+    old = await lab.start_process(command)
+    if command == "worker":
+        await lab.start_process("api")
+    hold = lab.hold()
+    long = await lab.submit("long", targets="a")
+    await until(lambda: hold.arrived)
+    old.terminate()
+    await until(lambda: any(entry["event"] == "worker_draining" for entry in old.log()))
+    new = await lab.start_process(command)
+    lab.rewrite("v1", "v2")
+    await lab.environment(when=lambda found: found.revision != long.revision)
+    short = await lab.run("inner")
+    assert (short.result, old.returncode) == ("v2", None)
+    assert short.id in str(new.log())
+    hold.release()
+    assert ((await lab.ended(long)).state, await old.wait()) == ("succeeded", 0)
+
+
+async def test_a_second_serve_does_not_take_the_port_of_one_that_is_not_draining(lab):
+    await lab.start(listen=f"127.0.0.1:{free_port()}")
+    ended = await lab.cli("serve", "--config", lab.config_file)
+    assert (ended.code, "listen: " in ended.err) == (2, True)
+
+
+async def test_when_no_file_can_grow_new_runs_are_refused_and_no_result_is_lost(lab):
+    await lab.configure()
+    service = await lab.start_process("serve")
     hold = lab.hold()
     run = await lab.submit("long", targets="a")
-    await until(lambda: hold.arrived)
-    process.kill()
-    await lab.start_process("serve")
+    await lab.when(run, lambda found: found.jobs and found.jobs[0].pe_job)
+    usual = resource.prlimit(service.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(service.pid, resource.RLIMIT_FSIZE, (0, usual[1]))  # as on a full disk
+    hold.release()
+    assert ((await lab.post_run("inner")).status, await lab.ready()) == (503, False)
+    await until(lambda: any(call["path"].endswith("/nodes") for call in lab.pe.calls))
+    resource.prlimit(service.pid, resource.RLIMIT_FSIZE, usual)
     run = await lab.ended(run)
-    assert (run.state, run.nodes, hold.arrived) == ("lost", {"a": "unknown"}, ["a"])
-    await until(lambda: not list((lab.state / "runs").iterdir()))
+    assert (run.state, run.result[0]["value"]) == ("succeeded", {"held": "a"})
+    assert len(await lab.all_runs()) == 1
 
 
 async def test_one_signal_drains_a_worker_and_a_second_cancels_its_runs(lab):

@@ -4,6 +4,7 @@ Real Bolt replays every recording. The stand-in cannot read the Puppet language,
 twins of the plans; real Bolt runs the twins too, which shows that they are twins.
 """
 
+import asyncio
 import itertools
 import json
 import os
@@ -15,10 +16,20 @@ import socket
 import pytest
 import yaml
 
+from planrunner.bolt.command import bolts_ruby
+from planrunner.bolt.ends import LOG_LINK
+from planrunner.bolt.launcher import Invocation
+from planrunner.bolt.log import LogReader
+from planrunner.bolt.parent import Recipe
+from planrunner.bolt.plain import PlainLauncher
+from planrunner.bolt.process import running
+from planrunner.bolt.warm import WarmLauncher
 from planrunner.sandbox import standin
-from tests.lab import FIXTURES, finish, real_bolt, spawn, until
+from planrunner.sandbox.site import Site
+from tests.lab import FIXTURES, PATIENCE, Finished, real_bolt, until
 
 RECORDINGS = {case["case"]: case for case in json.loads((FIXTURES / "recordings.json").read_text())}
+LEAVING_PCP = ("localhost-leaves-pcp", "uri-leaves-pcp")
 TWINNED = [
     *("notice-default-level", "notice-info-level", "task-ok", "yaml-plan", "node-fails"),
     *("exit-0-with-failed-node", "result-looks-like-error", "unknown-plan", "wrong-type"),
@@ -45,25 +56,27 @@ TWIN_STDERR = {
 
 
 class Stage:
-    def __init__(self, site, command, plans):
-        self.pe, self.command, self.folder = site.simulator, command, site.root / "project"
+    def __init__(self, site, launcher, plans):
+        self.pe, self.launcher, self.folder = site.simulator, launcher, site.root / "project"
         shutil.copytree(FIXTURES / plans, self.folder / "modules")
         self.pcp = {
             "service-url": self.pe.url,
             "cacert": str(self.pe.cacert),
             "token-file": str(site.root / "pe-token"),
         }
-        self.settings = {"analytics": False}
+        self.settings = {"analytics": False, "log": {LOG_LINK: {"level": "info"}}}
 
-    async def start(self, argv, stdin):
+    async def run(self, argv, stdin, name=None):
         (self.folder / "bolt-project.yaml").write_text(yaml.safe_dump(self.settings))
         inventory = {"config": {"transport": "pcp", "pcp": self.pcp}}
         (self.folder / "inventory.yaml").write_text(yaml.safe_dump(inventory))
         env = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "LANG": "C.UTF-8"}
-        process = await spawn(self.command, *argv, cwd=self.folder, env=env)
-        process.stdin.write(json.dumps(stdin or {}).encode())
-        process.stdin.close()
-        return process
+        invocation = Invocation(argv, self.folder, env, json.dumps(stdin or {}).encode())
+        async with running(self.launcher, invocation) as bolt:
+            await self.interfere(name, bolt.child.pid)
+            ended = await asyncio.wait_for(bolt.wait(), PATIENCE)
+            self.log = bolt.read_log().decode()
+        return Finished(ended.code, ended.stdout.decode(), ended.stderr_tail.decode())
 
     async def replay(self, name):
         case = RECORDINGS[name]
@@ -74,15 +87,13 @@ class Stage:
             if name == "poll-timeout":
                 self.pcp["job-poll-timeout"] = 2
             self.pe.faults.token_expired = name == "token-expired"
-            process = await self.start(case["argv"][1:], case["stdin"])
-            await self.interfere(name, process)
-            return await finish(process, None)
+            return await self.run(case["argv"][1:], case["stdin"], name)
 
-    async def interfere(self, name, process):
+    async def interfere(self, name, pid):
         if name in ("sigint", "sigterm", "orchestrator-blip", "deploy-mid-run"):
             await until(lambda: any(call["method"] == "GET" for call in self.pe.calls))
         if name in ("sigint", "sigterm"):
-            process.send_signal(signal.Signals[name.upper()])
+            os.kill(pid, signal.Signals[name.upper()])
         elif name == "orchestrator-blip":
             self.pe.faults.outage = True
         elif name == "deploy-mid-run":
@@ -115,6 +126,10 @@ class Stage:
         general = [self.value(c) | {"path": re.sub(r"/\d+", "/N", c["path"])} for c in calls]
         return [call for call, _ in itertools.groupby(general)]
 
+    def records(self):
+        """Return the log file's lines as a run would show them."""
+        return self.lines(line for line, _ in LogReader().feed(self.log.encode()))
+
     def lines(self, lines):
         return sorted(map(self.text, lines))  # Bolt logs from several threads
 
@@ -122,9 +137,9 @@ class Stage:
 async def check(stage, name, stderr):
     case = RECORDINGS[name]
     ended = await stage.replay(name)
-    assert ended.code == case["exit"], ended
+    assert ended.code == case["exit"], (name, ended)
     printed, recorded = (json.loads(text or '"nothing"') for text in (ended.out, case["stdout"]))
-    if name in ("localhost-leaves-pcp", "uri-leaves-pcp"):  # these print whoever runs the test
+    if name in LEAVING_PCP:  # these print whoever runs the test
         printed[0]["value"], recorded[0]["value"] = (
             set(printed[0]["value"]),
             set(recorded[0]["value"]),
@@ -137,13 +152,34 @@ async def check(stage, name, stderr):
 @pytest.fixture(params=["stand-in", "real-bolt"])
 def twins(request, site):
     command = real_bolt() if request.param == "real-bolt" else standin.install(site.root)
-    return Stage(site, command, "yaml_plans")
+    return Stage(site, PlainLauncher(command), "yaml_plans")
 
 
-@pytest.mark.parametrize("name", RECORDINGS)
-async def test_real_bolt_does_as_recorded(site, name):
-    stage = Stage(site, real_bolt(), "puppet_plans")
-    await check(stage, name, RECORDINGS[name]["stderr"].splitlines())
+@pytest.mark.parametrize("share", range(3))
+async def test_real_bolt_does_as_recorded_under_both_launchers(site, share):
+    """One warm parent serves many recordings, so anything that carried over would show."""
+    plain = PlainLauncher(real_bolt())
+    recipe = Recipe(bolts_ruby(plain.command), {}, site.root / "runs", site.simulator.cacert)
+    warm = WarmLauncher(recipe, fallback=None)
+
+    async def replay(name, launcher):
+        async with Site.open(site.root / f"{name}-{type(launcher).__name__}") as own:
+            own.simulator.faults.failing_nodes = ["bad*"]
+            stage = Stage(own, launcher, "puppet_plans")
+            if launcher is warm and name in LEAVING_PCP:
+                ended = await stage.replay(name)
+                assert (ended.code, json.loads(ended.out)["kind"]) == (1, "planrunner/leaves-pcp")
+            else:
+                await check(stage, name, RECORDINGS[name]["stderr"].splitlines())
+            return stage.records()
+
+    try:
+        await warm.prepare()
+        for name in list(RECORDINGS)[share::3]:
+            logs = await asyncio.gather(replay(name, plain), replay(name, warm))
+            assert logs[0] == logs[1] or name in LEAVING_PCP, name
+    finally:
+        await warm.close()
 
 
 @pytest.mark.parametrize("name", TWINNED)
@@ -152,11 +188,10 @@ async def test_yaml_twins_do_as_recorded(twins, name):
 
 
 async def test_the_log_file_names_the_logger_of_each_record(twins):
-    twins.settings["log"] = {"run.log": {"level": "info"}}
     await twins.replay("task-ok")
     records = re.findall(
         r"(?m)^[\dT:.-]{26} INFO   \[[^\]]*\] \[(\S+)\] (\S+)",
-        (twins.folder / "run.log").read_text(),
+        twins.log,
     )
     assert sorted((logger, word[:9]) for logger, word in records) == [
         ("Bolt::Executor", "Running"),
@@ -169,7 +204,7 @@ async def test_the_log_file_names_the_logger_of_each_record(twins):
 
 @pytest.mark.parametrize("name", sorted(RECORDINGS.keys() - TWINNED))
 async def test_the_stand_in_refuses_the_other_recordings_by_name(site, name):
-    stage = Stage(site, standin.install(site.root), "puppet_plans")
+    stage = Stage(site, PlainLauncher(standin.install(site.root)), "puppet_plans")
     ended = await stage.replay(name)
     error = json.loads(ended.out)
     assert (ended.code, error["kind"]) == (1, "stand-in/unsupported")
@@ -189,10 +224,8 @@ async def test_the_stand_in_refuses_the_other_recordings_by_name(site, name):
     ],
 )
 async def test_the_stand_in_refuses_other_yaml_by_name(site, step, named):
-    stage = Stage(site, standin.install(site.root), "yaml_plans")
+    stage = Stage(site, PlainLauncher(standin.install(site.root)), "yaml_plans")
     (stage.folder / "modules/solarch/plans/odd.yaml").write_text(f"steps: [{step}]")
-    ended = await finish(
-        await stage.start(["plan", "run", "solarch::odd", "--format", "json"], {}), None
-    )
+    ended = await stage.run(["plan", "run", "solarch::odd", "--format", "json"], {})
     assert ended.code == 1
     assert f"does not support {named};" in json.loads(ended.out)["msg"]

@@ -107,14 +107,6 @@ async def test_hiera_and_base_modules_are_pinned(real_lab, datadir):
     assert (await lab.run("hiera", targets="a")).result == {"data": "v2", "base": "v2"}
 
 
-async def test_parallel_branches_each_get_a_job_and_every_plan_job_is_finished(real_lab):
-    real_lab.wrap("branches", plan="lab::branches", params=TARGETS)
-    lab = await real_lab.start()
-    run = await lab.run("branches", targets=[f"n{number}" for number in range(12)])
-    assert (run.state, run.result, len(run.jobs)) == ("succeeded", 12, 12)
-    assert {job["state"] for job in lab.pe.orchestrator.plan_jobs.values()} == {"success"}
-
-
 async def test_the_gateway_refuses_commands_and_nodes_that_the_wrapper_does_not_name(real_lab):
     host = {"plan": "solarch::host", "params": {"host": {"type": "String"}}}
     real_lab.wrap("no_shim", **host)

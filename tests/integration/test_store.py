@@ -1,5 +1,6 @@
 import asyncio
 import sqlite3
+import time
 from contextlib import AsyncExitStack, closing
 
 import pytest
@@ -9,7 +10,7 @@ from alembic.migration import MigrationContext
 from planrunner.errors import PlanrunnerError
 from planrunner.model import Job, Outcome, State, Terms, Verdict
 from planrunner.policy.admission import Room
-from planrunner.runs.reap import LOST
+from planrunner.runs.reap import LOST, reap
 from planrunner.store import history, jobs, queue
 from planrunner.store.database import Database, journal_mode
 from planrunner.store.schema import metadata
@@ -96,3 +97,13 @@ def test_wal_is_used_only_on_a_fixed_sqlite():
     fixed = [(3, 44, 6), (3, 50, 7), (3, 51, 3), (3, 52, 0)]
     flawed = [(3, 40, 1), (3, 44, 5), (3, 45, 0), (3, 50, 6), (3, 51, 2)]
     assert list(map(journal_mode, fixed + flawed)) == ["WAL"] * 4 + ["TRUNCATE"] * 5
+
+
+async def test_nothing_is_reaped_until_the_database_has_been_up_for_a_lease(database, monkeypatch):
+    run_id, began = await running(database), time.time()
+    states = []
+    for second in (0, 7, 14, 100, 107, 114, 116):  # with an outage in the middle
+        monkeypatch.setattr(time, "time", lambda second=second: began + second)
+        await reap(database, on_duty=True)
+        states.append((await database.read(history.get, run_id)).state)
+    assert states == ["running"] * 6 + ["lost"]

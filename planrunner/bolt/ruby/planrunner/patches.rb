@@ -1,12 +1,12 @@
 # frozen_string_literal: true
 
+require_relative 'pool'
+
 module Planrunner
   # Every change that the warm launcher makes to Bolt. Each method is checked before it is changed.
   module Patches
     MAJOR_VERSIONS = %w[3 4].freeze
     REFUSAL = 'planrunner/leaves-pcp'
-    # Above Bolt's 100 threads, so that each parallel step can have a poll held open.
-    CONNECTIONS = 256
 
     def self.refuse(what)
       raise Bolt::Error.new("planrunner runs plans only over PCP, and refuses #{what}", REFUSAL)
@@ -38,13 +38,6 @@ module Planrunner
       end
     end
 
-    # Faraday looks for `name` as the first parameter.
-    module WidePool
-      def initialize(name: nil, **options)
-        super(name: name, **options.merge(pool_size: CONNECTIONS))
-      end
-    end
-
     def self.apply
       unless MAJOR_VERSIONS.include?(Bolt::VERSION.split('.').first)
         raise "it does not know Bolt #{Bolt::VERSION}"
@@ -55,7 +48,7 @@ module Planrunner
       patch(Bolt::Executor, TransportGuard, transport: %i[transport], queue_execute: %i[targets])
       patch(Bolt::Util.singleton_class, ContainerGuard, exec_docker: %i[cmd env])
       patch(Bolt::CLI, NoBundledContent, bundled_content: %i[options])
-      patch(Net::HTTP::Persistent, WidePool, initialize: %i[name proxy pool_size])
+      patch(Net::HTTP::Persistent, WidePool, initialize: WidePool::PARAMETERS)
     end
 
     # Otherwise a child would print each warning twice, or not at all if it is printed only once.

@@ -44,6 +44,9 @@ def upgrade() -> None:
     op.create_table(
         "workers", _key("id"), _required("expires_at", sa.Double), _required("standing", sa.JSON)
     )
+    op.create_table(
+        "uptime", _key("name"), _required("since", sa.Double), _required("seen_at", sa.Double)
+    )
     op.create_table("leases", _key("name"), _required("worker"))
     op.create_table(
         "tallies", *map(_key, ["metric", "wrapper", "label"]), _required("value", sa.Double)

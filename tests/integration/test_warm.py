@@ -1,0 +1,142 @@
+"""The warm launcher on real Bolt. The contract suite compares its results with the plain one's."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+from structlog.testing import capture_logs
+
+from planrunner.bolt.command import bolts_ruby
+from planrunner.bolt.parent import Recipe
+from planrunner.bolt.project import Project
+from planrunner.bolt.signature import show_plan
+from planrunner.bolt.warm import WarmLauncher
+from planrunner.errors import ConfigError, PlanrunnerError
+from tests.lab import FIXTURES, alive, processes, real_bolt, until
+
+
+@pytest.fixture
+def events():
+    with capture_logs() as entries:
+        yield lambda name: [entry for entry in entries if entry["event"] == name]
+
+
+def disguise(lab, ruby=""):
+    """Put a command of the test's own before Bolt, which has Bolt's Ruby run `ruby` too."""
+    (lab.site.root / "change.rb").write_text(f"at_exit {{ {ruby} }}")
+    command = lab.site.root / "bolt"
+    option = f'"$RUBYOPT -r{lab.site.root}/change.rb"'
+    command.unlink(missing_ok=True)
+    command.write_text(f'#!/bin/sh\nRUBYOPT={option} exec {real_bolt()} "$@"\n')
+    command.chmod(0o755)
+    lab.bolt = command
+
+
+async def test_it_is_the_default_and_its_guard_closes_every_way_off_pcp(real_lab):
+    real_lab.wrap("stray", plan="lab::stray", tasks=["bolt_shim::command"])
+    lab = await real_lab.start(bolt={"launcher": "auto"})
+    assert (await lab.run("stray")).result == ["planrunner/leaves-pcp"] * 7
+    assert not lab.pe.orchestrator.jobs
+
+
+async def test_nothing_carries_over_between_runs_or_revisions(real_lab):
+    real_lab.wrap("traces", plan="lab::traces")
+    lab = await real_lab.start()
+    first = await lab.run("traces")
+    function = lab.live / "modules/lab/lib/puppet/functions/lab/traces.rb"
+    function.write_text(function.read_text().replace("v1", "v2"))
+    await lab.environment(when=lambda found: found.revision != first.revision)
+    second = await lab.run("traces")
+    assert first.result.pop("random") != second.result.pop("random")
+    for run, version in ((first, "v1"), (second, "v2")):
+        own = {"version": version, "home": str(lab.state / "runs" / run.id / "home")}
+        assert run.result == dict.fromkeys(["global", "env", "rubyopt"]) | own
+
+
+async def test_a_parent_that_dies_takes_no_child_along_and_is_replaced(real_lab, events):
+    lab = await real_lab.start()
+    hold = lab.hold()
+    old = await lab.submit("long", targets="a")
+    await until(lambda: hold.arrived)
+    os.kill(events("warm_parent_ready")[0]["pid"], signal.SIGKILL)
+    new = [await lab.submit("long", targets=node) for node in "bc"]
+    hold.release()
+    assert [(await lab.ended(run)).state for run in (old, *new)] == ["succeeded"] * 3
+    assert (sorted(hold.arrived), len(events("warm_parent_ready"))) == (["a", "b", "c"], 2)
+
+
+async def test_a_parent_that_hangs_with_a_request_starts_nothing(real_lab, events, monkeypatch):
+    monkeypatch.setattr("planrunner.bolt.parent._FORK_LIMIT", 2)
+    lab = await real_lab.start()
+    os.kill(events("warm_parent_ready")[0]["pid"], signal.SIGSTOP)
+    assert (await lab.run("long", targets="a")).state == "succeeded"
+    assert len(lab.sent("plan_task")) == 1
+
+
+async def test_an_upgrade_of_bolt_replaces_the_parent_and_spares_running_plans(real_lab, events):
+    disguise(real_lab)
+    lab = await real_lab.start()
+    hold = lab.hold()
+    run = await lab.submit("long", targets="a")
+    await until(lambda: hold.arrived)
+    disguise(lab, "Bolt.send(:remove_const, :VERSION); Bolt::VERSION = '4.9.9'")
+    await until(lambda: len(events("warm_parent_ready")) == 2)
+    old, new = events("warm_parent_ready")
+    assert (alive(old["pid"]), new["bolt"]) == (False, "4.9.9")
+    hold.release()
+    assert (await lab.ended(run)).state == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ("Bolt.send(:remove_const, :VERSION); Bolt::VERSION = '9.0.0'", "does not know Bolt 9.0.0"),
+        ("Bolt::Executor.define_method(:transport) { |a, b| }", "Bolt::Executor#transport is not"),
+    ],
+)
+async def test_on_a_bolt_that_it_does_not_know_it_falls_back_loudly(real_lab, events, change, why):
+    disguise(real_lab, change)
+    with pytest.raises(ConfigError, match=f"bolt.launcher: .*{why}"):
+        await real_lab.start()
+    lab = await real_lab.start(bolt={"launcher": "auto"})
+    run = await lab.run("inner")
+    assert run.result == "v1"
+    assert "started without the transport guard" in await lab.client.log(run.id)
+    assert events("warm_launcher_unavailable")[-1]["log_level"] == "error"
+    assert why in events("warm_launcher_unavailable")[-1]["why"]
+
+
+async def test_without_a_ruby_the_plain_launcher_serves(lab, events):
+    await lab.start(bolt={"launcher": "auto"})
+    assert (await lab.run("inner")).result == "v1"
+    assert "leads to no Ruby" in events("warm_launcher_unavailable")[0]["why"]
+
+
+async def test_a_killed_bolt_fails_its_run_and_its_job_is_stopped(each_real_lab):
+    lab = await each_real_lab.start()
+    hold = lab.hold()
+    run = await lab.submit("long", targets="a")
+    await lab.when(run, lambda found: found.jobs and found.jobs[0].pe_job)
+    (pid,) = processes(lab.state / "runs" / run.id)
+    os.kill(pid, signal.SIGKILL)
+    run = await lab.ended(run)
+    assert (run.state, run.error.msg) == ("failed", "Bolt was killed: Killed")
+    assert (run.nodes, len(lab.sent("stop")), hold.arrived) == ({"a": "unknown"}, 1, ["a"])
+
+
+async def test_it_shows_plans(site):
+    recipe = Recipe(bolts_ruby(real_bolt()), {}, site.root / "runs", site.simulator.cacert)
+    warm = WarmLauncher(recipe, fallback=None)
+
+    def show(plan):
+        return show_plan(warm, Project(site.root / plan, [FIXTURES / "puppet_plans"], {}), plan)
+
+    try:
+        puppet, steps = await asyncio.gather(show("solarch::secret"), show("solarch::steps"))
+        with pytest.raises(PlanrunnerError, match="Could not find a plan named"):
+            await show("solarch::nope")
+    finally:
+        await warm.close()
+    assert puppet["parameters"]["password"] == {"type": "Sensitive[String]", "sensitive": True}
+    assert list(steps["parameters"]) == ["targets", "seconds"]
