@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from planrunner import metrics, yamlfile
 from planrunner.cli.main import main
 from planrunner.config import Config
-from planrunner.model import Event, Outcome, State
+from planrunner.model import Event, Outcome, State, Wait
 from planrunner.policy.roles import Right
 from planrunner.policy.wrappers import Wrapper
 from planrunner.sandbox.fleet import Faults
@@ -48,6 +48,7 @@ def metric_names():
         ("configuration", list(keys(Config))),
         ("wrappers", [*keys(Wrapper), *Right]),
         ("runs", [*State, *Outcome]),
+        ("queue", typing.get_args(Wait.model_fields["kind"].annotation)),
         ("commands", list(commands(main))),
         ("api", [f"{route.method} {route.path}" for route in ROUTES]),
         ("api", [f"GET {route.path}" for route in OPEN_ROUTES]),
