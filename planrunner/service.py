@@ -1,13 +1,10 @@
 """Putting the service together from its config, and taking it apart on a signal."""
 
 import asyncio
-import errno
 import os
 import resource
 import signal
-import socket
 import sys
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
@@ -25,13 +22,13 @@ from planrunner.code.live import list_environments
 from planrunner.code.revisions import Revisions
 from planrunner.config import Config
 from planrunner.errors import ConfigError, PlanrunnerError
+from planrunner.handover import listening_in_turn
 from planrunner.model import Priority
 from planrunner.pacing import Pacer
 from planrunner.pe.connection import Connection
 from planrunner.pe.orchestrator import Orchestrator
 from planrunner.pe.puppetdb import PuppetDb
 from planrunner.pe.token import read_secret, read_token
-from planrunner.periodic import repeating
 from planrunner.policy.admission import reserved_slots
 from planrunner.policy.rules import Policy, load_policy
 from planrunner.runs.context import Context
@@ -46,8 +43,6 @@ from planrunner.worker.supervisor import Equipment
 from planrunner.worker.worker import Worker, new_worker_id
 
 log = structlog.get_logger()
-
-_HAND_OVER_LIMIT = 15.0
 
 
 @dataclass(frozen=True)
@@ -115,33 +110,13 @@ async def create_token(config: Config, user: str) -> str:
 async def _api(
     config: Config, context: Context, stack: AsyncExitStack, worker: Worker | None
 ) -> str:
-    """Serve the API. A draining `serve` keeps its port until the next `serve` asks for it."""
-    address, database = f"{socket.gethostname()} {config.listen}", context.database
-    listener = await stack.enter_async_context(AsyncExitStack())
-
-    async def peers(*, draining: bool) -> bool:
-        living = (await database.read(workers.living)).values()
-        return any((peer.address, peer.draining) == (address, draining) for peer in living)
-
-    async def give_way() -> None:
-        if worker and worker.draining and await peers(draining=False):
-            await listener.aclose()
-
-    deadline = time.monotonic() + _HAND_OVER_LIMIT
+    listening = (
+        listening_in_turn(context, config.listen, worker)
+        if worker
+        else server.listening(context, config.listen)
+    )
     with _blaming(config, "listen", "choose a free port on one of this host's addresses"):
-        while True:
-            try:
-                url = await listener.enter_async_context(server.listening(context, config.listen))
-                break
-            except OSError as error:
-                in_use = error.errno == errno.EADDRINUSE and time.monotonic() < deadline
-                if not (worker and in_use and await peers(draining=True)):
-                    raise
-                await worker.claim_address(address)
-                await asyncio.sleep(0.1)
-    if worker and config.listen.port:
-        await worker.claim_address(address)
-        await stack.enter_async_context(repeating(give_way, 0.2))
+        url = await stack.enter_async_context(listening)
     log.info("api_listening", url=url, wrappers=len(context.policy.wrappers))
     return url
 

@@ -41,7 +41,10 @@ class Aftercare:
         if not due or await self._pe.trouble():
             return
         looks = [
-            self._try(key, stray.run_id, stray.since, self._settle(stray))
+            # A search lists many jobs, so it is repeated only at the slowest pace.
+            self._try(
+                key, stray.run_id, stray.since if stray.job.pe_job else 0, self._settle(stray)
+            )
             for key, stray in by_key.items()
             if key in due
         ]
@@ -80,7 +83,7 @@ class Aftercare:
                 await record(job := job.model_copy(update={"pe_job": found}))
             await stop_job(self._pe, job, force=stray.force, record=record, note=note)
         except PeRefusedError as error:
-            if error.status != 404:
+            if error.passing or (job.pe_job and error.status != 404):
                 raise
             await give_up()
 

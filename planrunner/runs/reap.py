@@ -1,6 +1,5 @@
 """Giving a final state to the runs of workers that have vanished."""
 
-
 import structlog
 from sqlalchemy import Connection
 
