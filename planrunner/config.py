@@ -121,6 +121,7 @@ class LimitsConfig(Section):
     queue_timeout: Duration = 24 * 3600
     launches_per_second: Count = 20
     min_free_memory_mb: int = Field(default=256, ge=0, strict=True)
+    min_free_disk_mb: int = Field(default=8, ge=0, strict=True)
 
     @model_validator(mode="after")
     def _leaves_a_slot(self) -> Self:

@@ -147,6 +147,7 @@ class Wait(Record):
         "worker",
         "orchestrator",
         "memory",
+        "disk",
         "slot",
         "turn",
     ]

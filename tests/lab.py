@@ -125,11 +125,13 @@ class Hold:
 
     def __init__(self):
         self.arrived = []
+        self.on_arrival = lambda: None
         self._released = set()
         self._changed = asyncio.Event()
 
     async def __call__(self, node, params):
         self.arrived.append(node)
+        self.on_arrival()
         while not self._released & {node, "*"}:
             await self._changed.wait()
         return {"held": node}

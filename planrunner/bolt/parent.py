@@ -39,6 +39,10 @@ class NoRubyError(NotWarmError):
     """The command is not a Ruby that loads Bolt, or does not let ours in."""
 
 
+class UnknownBoltError(NotWarmError):
+    """Bolt loads, and is not one that the patches fit."""
+
+
 class ParentGoneError(PlanrunnerError):
     """The parent died or hung, and provably started nothing."""
 
@@ -153,7 +157,7 @@ class Parent:
             raise _silent_end(argv[0], await self._process.wait(), ends.log.read())
         ready = json.loads(line)
         if "error" in ready:
-            raise NotWarmError(ready["error"])
+            raise (UnknownBoltError if ready["unknown"] else NotWarmError)(ready["error"])
         self.version, self.files = ready["version"], ready["files"]
 
 

@@ -1,6 +1,7 @@
 """The warm launcher: it keeps a parent that fits the installed Bolt, or else falls back."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Iterable
@@ -10,13 +11,26 @@ import structlog
 
 from planrunner.bolt.ends import Ends
 from planrunner.bolt.launcher import Child, Invocation, Launcher
-from planrunner.bolt.parent import NoRubyError, NotWarmError, Parent, ParentGoneError, Recipe
+from planrunner.bolt.parent import (
+    NoRubyError,
+    NotWarmError,
+    Parent,
+    ParentGoneError,
+    Recipe,
+    UnknownBoltError,
+)
 from planrunner.errors import PlanrunnerError
 
 log = structlog.get_logger()
 
 _ATTEMPTS = 5
-_RETRY_PAUSE = 300.0
+_UPGRADE_LASTS = 120.0
+"""Seconds for which a Bolt that used to work may fail to load before it counts as unknown."""
+_SOON = 2.0
+
+
+class _UpgradingError(PlanrunnerError):
+    """Bolt is half installed. A plain start would fail too, so runs wait."""
 
 
 class WarmLauncher:
@@ -27,14 +41,16 @@ class WarmLauncher:
         self._parent: Parent | None = None
         self._files = [recipe.argv[0]]
         self._versions: list[tuple[int, int] | None] = []
-        self._refusal: NotWarmError | None = None
+        self._refusal: NotWarmError | _UpgradingError | None = None
+        self._failing_since: float | None = None
+        self._has_worked = False
         self._retry_at = 0.0
 
     async def spawn(self, invocation: Invocation, ends: Ends) -> Child:
         for _ in range(_ATTEMPTS):
             parent = None
             try:
-                parent = await self._current()
+                parent = await self._after_any_upgrade()
                 return await parent.fork(invocation, ends)
             except ParentGoneError:  # nothing was started, so this is no second launch
                 if parent:
@@ -64,6 +80,13 @@ class WarmLauncher:
         caveat = f"started without the transport guard, as the warm launcher is unavailable: {why}"
         return replace(child, caveat=caveat)
 
+    async def _after_any_upgrade(self) -> Parent:
+        while True:
+            try:
+                return await self._current()
+            except _UpgradingError:
+                await asyncio.sleep(_SOON / 2)
+
     async def _current(self) -> Parent:
         async with self._lock:
             upgraded = _versions(self._files) != self._versions
@@ -85,17 +108,36 @@ class WarmLauncher:
         try:
             parent = await Parent.start(self._recipe)
         except NotWarmError as error:
-            if str(error) != str(self._refusal):
-                effect = "runs use the plain launcher" if self._fallback else "runs wait"
-                log.error("warm_launcher_unavailable", why=str(error), effect=effect)
-            self._refusal, self._retry_at = error, time.monotonic() + _RETRY_PAUSE
-            raise
-        self._refusal = None
+            raise self._refuse(error) from None
+        self._refusal, self._failing_since, self._has_worked = None, None, True
         self._files = [self._recipe.argv[0], *parent.files]
         now = zip(self._files, _versions(self._files), strict=True)
         self._versions = [before.get(path, version) for path, version in now]
         log.info("warm_parent_ready", bolt=parent.version, pid=parent.pid)
         return parent
+
+    def _refuse(self, error: NotWarmError) -> PlanrunnerError:
+        """Decide between waiting and falling back, and when to try again."""
+        now = time.monotonic()
+        self._failing_since = self._failing_since or now
+        failing_for = now - self._failing_since
+        refusal: NotWarmError | _UpgradingError = error
+        self._retry_at = now + min(max(10, failing_for), 300)
+        if (
+            self._has_worked
+            and failing_for < _UPGRADE_LASTS
+            and not isinstance(error, UnknownBoltError)
+        ):
+            refusal = _UpgradingError(f"it does not load, and may be in an upgrade: {error}")
+            self._retry_at = now + _SOON
+        elif isinstance(error, NoRubyError):
+            self._retry_at = math.inf
+        if str(refusal) != str(self._refusal):
+            waits = self._fallback is None or refusal is not error
+            effect = "runs wait" if waits else "runs use the plain launcher"
+            log.error("warm_launcher_unavailable", why=str(refusal), effect=effect)
+        self._refusal = refusal
+        return refusal
 
 
 def _versions(paths: Iterable[str]) -> list[tuple[int, int] | None]:

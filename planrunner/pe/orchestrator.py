@@ -16,7 +16,9 @@ log = structlog.get_logger()
 
 _TRUST_FOR = 1.0
 _PROBE_LIMIT = 15.0
-_RECENT_JOBS = 500
+_PAGE = 200
+_MOST_PAGES = 500
+_CLOCK_SKEW = 600
 _STATES = {
     "stopping": JobState.STOPPING,
     "finished": JobState.FINISHED,
@@ -79,13 +81,18 @@ class Orchestrator:
             await self.turn()
         return await self._connection.command(self._url(f"command/{name}"), body)
 
-    async def find_job(self, tag: str) -> str | None:
-        """Look among the latest jobs for one whose description ends with `tag`."""
-        listing = await self.ask(f"jobs?order=desc&limit={_RECENT_JOBS}", patient=False)
-        for job in listing.get("items", []):
-            description = job.get("description") or (job.get("options") or {}).get("description")
-            if str(description).endswith(tag):
-                return name_in(job)
+    async def find_job(self, tag: str, sent_at: float) -> str | None:
+        """Look back through PE's jobs, to a time, for one whose description ends with `tag`."""
+        earliest = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(sent_at - _CLOCK_SKEW))
+        for offset in range(0, _PAGE * _MOST_PAGES, _PAGE):
+            path = f"jobs?order=desc&limit={_PAGE}&offset={offset}"
+            items = (await self.ask(path, patient=False)).get("items", [])
+            for job in items:
+                description = job.get("description") or job.get("options", {}).get("description")
+                if str(description).endswith(tag):
+                    return name_in(job)
+            if len(items) < _PAGE or _created(items[-1]) < earliest:
+                break
         return None
 
     def poll_pause(self, age: float) -> float:
@@ -105,6 +112,11 @@ class Orchestrator:
 
     def _url(self, path: str) -> str:
         return f"{self.config.url}/orchestrator/v1/{path}"
+
+
+def _created(details: Mapping[str, Any]) -> str:
+    """Return the time, in UTC, at which a job entered its first state; or else a late one."""
+    return str((details.get("status") or [{}])[0].get("enter_time") or "9999")
 
 
 def job_tag(run_id: str, number: int) -> str:

@@ -1,12 +1,13 @@
 """Which queued runs may start, in which order, and what the others wait for."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from planrunner.model import Freeze, Lock, Priority, Wait
+from planrunner.model import Freeze, Priority, Wait
+from planrunner.policy.contention import Contender, Contention, Holder, contend
 
 
 class Lane(NamedTuple):
@@ -28,7 +29,7 @@ class Waiting(NamedTuple):
     position: int
     id: str
     lane: Lane
-    nodes: Collection[str] = ()
+    nodes: frozenset[str] = frozenset()
 
 
 class Room(NamedTuple):
@@ -52,21 +53,21 @@ class Board:
     """The queue, and all that bears on it, at one moment."""
 
     lanes: Mapping[Lane, int]
-    exclusive: Sequence[Waiting]
-    """Every queued run of an exclusive wrapper."""
     by_wrapper: Counter[str]
     by_requester: Counter[str]
     """These two count running runs."""
     last_turn: Mapping[str, float]
     freezes: Sequence[Freeze]
-    locks: Mapping[str, Lock]
     max_per_requester: int | None
+    read_exclusive: Callable[[], Iterable[Waiting]]
+    read_holders: Callable[[], Iterable[Holder]]
+    """These two are called only if a question concerns an exclusive run."""
 
     def admit(self, candidates: Iterable[Waiting], room: Room) -> list[str]:
         """Choose the runs to start: by priority, then by turns between requesters, then oldest."""
         lines: dict[Lane, deque[Waiting]] = defaultdict(deque)
         for run in sorted(candidates):
-            if run.id not in self._node_waits:
+            if not (run.lane.exclusive and run.id in self.contention.waits):
                 lines[run.lane].append(run)
         chosen: list[Waiting] = []
         while True:
@@ -88,7 +89,9 @@ class Board:
     def obstacle(self, lane: Lane, run_id: str | None = None) -> Wait | None:
         """Say what keeps a lane, or one run in it, from starting even if a worker has room."""
         for_all = self._freeze(lane) or self._limit(lane, self.by_wrapper, self.by_requester)
-        return for_all or self._node_waits.get(run_id or "")
+        if for_all or run_id is None or not lane.exclusive:
+            return for_all
+        return self.contention.waits.get(run_id)
 
     def place(self, lane: Lane, own_ahead: int) -> int:
         """Count from 1 in the order of turns. `own_ahead` are its requester's, at its priority."""
@@ -121,30 +124,26 @@ class Board:
         return None
 
     @cached_property
-    def _node_waits(self) -> dict[str, Wait]:
-        """A run takes all of its locks at once or none, so runs cannot deadlock.
+    def exclusive(self) -> Sequence[Waiting]:
+        return sorted(self.read_exclusive(), key=lambda run: (-run.lane.priority, run.position))
 
-        While it waits it keeps later runs off its nodes, so that small runs cannot starve a large
-        one. It does not if it waits for something that may last: a thaw, a lock that has outlived
-        its run, or earlier runs of its own lane that a limit holds back.
-        """
-        waits: dict[str, Wait] = {}
-        kept: dict[str, str] = {}
-        seen: set[Lane] = set()
-        for run in sorted(self.exclusive, key=lambda run: (-run.lane.priority, run.position)):
-            locks = [self.locks[node] for node in run.nodes if node in self.locks]
-            if locks:
-                lock = max(locks, key=lambda lock: lock.state.final)
-                waits[run.id] = Wait(kind="node_lock", detail=lock.describe(), holder=lock.run)
-            elif node := next((node for node in run.nodes if node in kept), None):
-                detail = f"{node} goes first to run {kept[node]}, which is ahead in the queue"
-                waits[run.id] = Wait(kind="node_lock", detail=detail, holder=kept[node])
-            limited = self._limit(run.lane, self.by_wrapper, self.by_requester)
-            stuck = any(lock.state.final for lock in locks)
-            if not (stuck or self._freeze(run.lane) or (limited and run.lane in seen)):
-                seen.add(run.lane)
-                kept |= {node: run.id for node in run.nodes if node not in kept}
-        return waits
+    @cached_property
+    def contention(self) -> Contention:
+        """A frozen run keeps no nodes. Of a lane that a limit holds back, only the first does."""
+        if not self.exclusive:
+            return Contention({}, {})
+        lanes = {run.lane: run for run in reversed(self.exclusive)}
+        cold = {lane for lane in lanes if self._freeze(lane)}
+        limited = {lane for lane in lanes if self._limit(lane, self.by_wrapper, self.by_requester)}
+        contenders = [
+            Contender(
+                run.id,
+                run.nodes,
+                keeps=run.lane not in cold and (run.lane not in limited or run is lanes[run.lane]),
+            )
+            for run in self.exclusive
+        ]
+        return contend(tuple(self.read_holders()), tuple(contenders))
 
 
 def frozen(freezes: Iterable[Freeze], wrapper: str, environment: str) -> Wait | None:

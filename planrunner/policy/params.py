@@ -43,7 +43,7 @@ def check_params(wrapper: Wrapper, given: Mapping[str, Any]) -> CheckedParams:
     return CheckedParams(
         plan_input=PlanInput(params=values | wrapper.fixed, secrets=secrets),
         shown=values | dict.fromkeys(hidden, MASK),
-        nodes=list(dict.fromkeys(named_nodes(values))),
+        nodes=list(dict.fromkeys([*named_nodes(values), *wrapper.fixed_nodes])),
     )
 
 

@@ -1,6 +1,7 @@
 """The wrapper file: one plan, and who may run it, with what, and where."""
 
 import re
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Literal, Self
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, Field, JsonValue, field_validator, model_va
 
 from planrunner.duration import Duration
 from planrunner.model import Priority, Terms
+from planrunner.policy.targets import parse_targets
 from planrunner.policy.type_parser import parse_type
 from planrunner.policy.types import MismatchError, PuppetType, Sensitive
 from planrunner.yamlfile import Count, Names, Section
@@ -114,6 +116,15 @@ class Wrapper(Section):
     def default_environment(self) -> str:
         names = (name for name in self.environments if not set(name) & set("*?["))
         return next(names, "production")
+
+    @property
+    def fixed_nodes(self) -> list[str]:
+        """The nodes that an exclusive wrapper fixes, under one of Bolt's two names for targets."""
+        names: list[str] = []
+        for key in self.fixed.keys() & {"targets", "nodes"} if self.exclusive else ():
+            with suppress(ValueError):
+                names += parse_targets(self.fixed[key])
+        return [n for n in names if any(fnmatchcase(n, p) for p in self.terms.node_patterns)]
 
     def allows_environment(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.environments)

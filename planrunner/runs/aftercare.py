@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 PAUSE = 0.5
 _SEARCH_FOR = 60.0
-_ROUND_LIMIT = 30.0
+_ROUND_LIMIT = 60.0
 
 
 class Aftercare:
@@ -72,12 +72,12 @@ class Aftercare:
             await self._database.write(events.append_log, run_id, events.note(text))
 
         async def give_up() -> None:
-            await note(f"PE does not know job {job.number}, so its nodes stay unknown")
+            await note(f"cannot find job {job.number} in PE; it may be running, so check its nodes")
             await self._database.write(jobs.give_up, run_id, job.number)
 
         try:
             if job.pe_job is None:  # its reply was lost, or its worker died while sending it
-                found = await self._pe.find_job(job_tag(run_id, job.number))
+                found = await self._pe.find_job(job_tag(run_id, job.number), stray.sent_at)
                 if found is None:
                     return await give_up() if time.time() - stray.since > _SEARCH_FOR else None
                 await record(job := job.model_copy(update={"pe_job": found}))

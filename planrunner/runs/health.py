@@ -13,6 +13,7 @@ from planrunner.store import environments, history, tallies, uptime, workers
 
 async def require_ready(context: Context) -> None:
     """Raise UnavailableError unless runs can be accepted."""
+    context.database.require_space(context.limits.min_free_disk_mb)
     await context.database.write(uptime.renew)
     known = await context.database.read(environments.known)
     usual = {wrapper.default_environment for wrapper in context.policy.wrappers.values()}

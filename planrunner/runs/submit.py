@@ -58,6 +58,7 @@ async def submit(context: Context, caller: Caller, request: RunRequest, key: str
         idempotency_key=key,
         request_digest=digest,
     )
+    context.database.require_space(context.limits.min_free_disk_mb)
     allowed = wrapper.allows_environment(new.environment)
     fresh = allowed and await wait_for_publish(context, new.environment)
     run = await context.database.write(_commit, context.limits, new, wrapper, fresh)

@@ -1,14 +1,18 @@
 """Reading the queue as `policy.admission` needs it, without loading every queued run."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, Table, func, select
 
-from planrunner.model import State
-from planrunner.policy.admission import Board, Lane, Room, Waiting
-from planrunner.store import freezes, locks
-from planrunner.store.schema import run_nodes, runs, turns
+from planrunner.errors import ConflictError
+from planrunner.model import Freeze, Lock, State
+from planrunner.policy.admission import Board, Lane, Room, Waiting, frozen
+from planrunner.policy.contention import Holder, promised_to
+from planrunner.store import freezes
+from planrunner.store.schema import locks, run_nodes, runs, turns
 
 _LANE = [runs.c[name] for name in Lane._fields]
 _QUEUED = runs.c.state == State.QUEUED
@@ -20,30 +24,50 @@ def survey(conn: Connection, max_per_requester: int | None) -> Board:
     running = conn.execute(
         select(runs.c.wrapper, runs.c.requester).where(runs.c.state == State.RUNNING)
     ).all()
-    any_exclusive = any(lane.exclusive for lane in lanes)
+    any_exclusive, current = any(lane.exclusive for lane in lanes), freezes.current(conn)
     return Board(
         lanes=lanes,
-        exclusive=_exclusive(conn) if any_exclusive else [],
         by_wrapper=Counter(row.wrapper for row in running),
         by_requester=Counter(row.requester for row in running),
         last_turn={row.requester: row.taken_at for row in conn.execute(select(turns))},
-        freezes=freezes.current(conn),
-        locks={lock.node: lock for lock in locks.held(conn)} if any_exclusive else {},
+        freezes=current,
         max_per_requester=max_per_requester,
+        read_exclusive=lambda: _exclusive(conn) if any_exclusive else [],
+        read_holders=lambda: _holders(conn, current),
     )
 
 
 def admissible(conn: Connection, room: Room, max_per_requester: int | None) -> list[str]:
     """Name the runs that a worker with this room would start now."""
     board = survey(conn, max_per_requester)
-    candidates = list(board.exclusive)
-    for lane in board.lanes:
-        if not lane.exclusive and room.fits(lane) and not board.obstacle(lane):
+    open_lanes = [lane for lane in board.lanes if room.fits(lane) and not board.obstacle(lane)]
+    candidates = list(board.exclusive) if any(lane.exclusive for lane in open_lanes) else []
+    for lane in open_lanes:
+        if not lane.exclusive:
             same = [column == value for column, value in zip(_LANE, lane, strict=True)]
             query = select(runs.c.position, runs.c.id).where(_QUEUED, _in_time(), *same)
             rows = conn.execute(query.order_by(runs.c.position).limit(room.total))
             candidates += [Waiting(row.position, row.id, lane) for row in rows]
     return board.admit(candidates, room)
+
+
+def require_unpromised(
+    conn: Connection, run_id: str, nodes: Collection[str], max_per_requester: int | None
+) -> None:
+    """Raise ConflictError if a run picks a node that an earlier, blocked run is waiting for."""
+    board = survey(conn, max_per_requester)
+    promised = board.contention.kept.keys() & nodes
+    if not promised:
+        return
+    mine = conn.execute(select(runs.c.priority, runs.c.position).where(runs.c.id == run_id)).one()
+    ahead = {
+        run.id
+        for run in board.exclusive
+        if (-run.lane.priority, run.position) < (-mine.priority, mine.position)
+    }
+    for node in sorted(promised.difference(conn.scalars(select(locks.c.node)))):
+        if (other := board.contention.kept[node]) in ahead & board.contention.waits.keys():
+            raise ConflictError("node-locked", promised_to(node, other).detail)
 
 
 def locate(conn: Connection, run_id: str) -> tuple[Lane, int]:
@@ -66,11 +90,48 @@ def _in_time() -> ColumnElement[bool]:
 
 
 def _exclusive(conn: Connection) -> list[Waiting]:
-    wanted = [_QUEUED, runs.c.exclusive, _in_time()]
-    nodes = defaultdict(list)
-    for run_id, node in conn.execute(
-        select(runs.c.id, run_nodes.c.node).join(run_nodes).where(*wanted)
-    ):
-        nodes[run_id].append(node)
-    rows = conn.execute(select(runs.c.position, runs.c.id, *_LANE).where(*wanted))
-    return [Waiting(row.position, row.id, Lane(*row[2:]), nodes[row.id]) for row in rows]
+    rows = conn.execute(
+        select(runs.c.position, runs.c.id, *_LANE).where(_QUEUED, runs.c.exclusive, _in_time())
+    ).all()
+    wanted = _node_sets(conn, "wanted", run_nodes, [(row.id,) for row in rows])
+    return [Waiting(row.position, row.id, Lane(*row[2:]), wanted[row.id,]) for row in rows]
+
+
+def _holders(conn: Connection, current: Sequence[Freeze]) -> list[Holder]:
+    held = (
+        select(
+            locks.c.run_id,
+            func.count().label("size"),
+            func.max(locks.c.created_at).label("created_at"),
+        )
+        .group_by(locks.c.run_id)
+        .subquery()
+    )
+    about = [runs.c.wrapper, runs.c.environment, runs.c.requester, runs.c.state]
+    rows = conn.execute(select(held, *about).join(runs, runs.c.id == held.c.run_id)).all()
+    sets = _node_sets(conn, "held", locks, [tuple(row[:3]) for row in rows])
+    return [
+        Holder(
+            Lock(node="", run=row.run_id, **row._asdict()),
+            sets[tuple(row[:3])],
+            lasting=State(row.state).final or bool(frozen(current, row.wrapper, row.environment)),
+        )
+        for row in rows
+    ]
+
+
+def _node_sets(
+    conn: Connection, name: str, table: Table, keys: Sequence[tuple[Any, ...]]
+) -> dict[tuple[Any, ...], frozenset[str]]:
+    """Return each run's nodes in a table. A key is a run's id, and whatever changes with its nodes.
+
+    A fleet-wide run has thousands, so the connection remembers them for as long as the key is used.
+    """
+    known, query = conn.info.get(name, {}), select(table.c.node)
+    sets = conn.info[name] = {
+        key: known[key]
+        if key in known
+        else frozenset(conn.scalars(query.where(table.c.run_id == key[0])))
+        for key in keys
+    }
+    return sets

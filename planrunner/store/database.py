@@ -7,6 +7,7 @@ and the write lock is never held while the event loop does something else.
 import asyncio
 import fcntl
 import os
+import shutil
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -86,6 +87,11 @@ class Database:
 
     async def insist_on_reading(self, work: Callable[[Connection], Result]) -> Result:
         return await _insisting()(self.read, work)
+
+    def require_space(self, least_mb: int) -> None:
+        """Raise UnavailableError if the disk is so full that a new run could not see its end."""
+        if shutil.disk_usage(self._path.parent).free < least_mb * 2**20:
+            raise UnavailableError("disk-full", f"state_dir has less than {least_mb} MiB free")
 
     async def _submit(self, begin: str, work: Callable[[Connection], Result]) -> Result:
         deadline = time.monotonic() + _LOCK_WAIT

@@ -18,7 +18,9 @@ class Stray(NamedTuple):
     run_id: str
     job: Job
     force: bool
+    sent_at: float
     since: float
+    """When the run ended."""
 
 
 def record(conn: Connection, run_id: str, job: Job, outcomes: Mapping[str, Outcome]) -> None:
@@ -59,7 +61,13 @@ def strays(conn: Connection) -> list[Stray]:
     query = select(jobs, runs.c.force, runs.c.finished_at).join(runs)
     rows = conn.execute(query.where(jobs.c.watched, runs.c.state.not_in(TRANSITIONS)))
     return [
-        Stray(row.run_id, Job.model_validate(row._asdict()), row.force, row.finished_at)
+        Stray(
+            row.run_id,
+            Job.model_validate(row._asdict()),
+            row.force,
+            row.created_at,
+            row.finished_at,
+        )
         for row in rows
     ]
 

@@ -10,6 +10,8 @@ from planrunner.model import Lock
 from planrunner.store import jobs
 from planrunner.store.schema import locks, runs
 
+_AT_ONCE = 5000  # a statement takes only so many values
+
 
 def held(conn: Connection) -> list[Lock]:
     holder = [runs.c.id.label("run"), runs.c.wrapper, runs.c.requester, runs.c.state]
@@ -19,7 +21,14 @@ def held(conn: Connection) -> list[Lock]:
 
 def take(conn: Connection, run_id: str, nodes: Collection[str]) -> None:
     """Lock the nodes that the run does not hold yet: all, or none with ConflictError."""
-    holders = {row.node: row.run_id for row in conn.execute(select(locks))}
+    names = list(nodes)
+    holders = {
+        row.node: row.run_id
+        for start in range(0, len(names), _AT_ONCE)
+        for row in conn.execute(
+            select(locks).where(locks.c.node.in_(names[start : start + _AT_ONCE]))
+        )
+    }
     if taken := {node for node in nodes if holders.get(node, run_id) != run_id}:
         lock = next(lock for lock in held(conn) if lock.node in taken)
         raise ConflictError("node-locked", lock.describe())

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
+from planrunner.config import LimitsConfig
 from planrunner.errors import PlanrunnerError
 from planrunner.model import Claim, Job, Outcome, overall
 from planrunner.policy.admission import frozen
-from planrunner.store import freezes, jobs, locks, queue
+from planrunner.store import board, freezes, jobs, locks, queue
 from planrunner.store.database import Database
 
 
@@ -24,7 +25,8 @@ class RunEndedError(PlanrunnerError):
 class Ledger:
     """Memory changes first, so that a write which was cancelled is made up by the next."""
 
-    def __init__(self, database: Database, claim: Claim, worker: str) -> None:
+    def __init__(self, database: Database, claim: Claim, worker: str, limits: LimitsConfig) -> None:
+        self._limits = limits
         self._database = database
         self._claim = claim
         self._worker = worker
@@ -76,6 +78,7 @@ class Ledger:
         if frozen(freezes.current(conn), claim.wrapper, claim.environment):
             raise FrozenError
         if claim.terms.exclusive:
+            board.require_unpromised(conn, claim.id, job.nodes, self._limits.max_per_requester)
             locks.take(conn, claim.id, job.nodes)
         jobs.record(conn, claim.id, job, news)
 

@@ -56,21 +56,24 @@ class Sender:
         self._few_at_a_time = asyncio.Semaphore(_AT_ONCE)
         self._starting_plan_job = asyncio.Lock()
         self._in_flight: set[asyncio.Task[Any]] = set()
-        self._down_since: float | None = None
+        self._last_progress = 0.0
+        """When PE last took a job, or a freeze last held one."""
+        self._outage_noted = False
 
     async def send(self, job: Job, body: dict[str, Any]) -> Job:
         """Return the job once PE has it. Raises PeError or ConflictError, having recorded why."""
+        asked_at = time.monotonic()
         async with self._few_at_a_time:
             try:
                 while True:
-                    await self._wait_until_free(job)
+                    await self._wait_until_free(job, asked_at)
                     job = job.model_copy(update={"drift": await self._drift(job)})
                     try:
                         return await self._attempt(job, body)
                     except FrozenError:
                         continue
                     except _NotTakenError as error:
-                        await self._wait_out(job, str(error))
+                        await self._wait_out(job, str(error), asked_at)
             except RunEndedError:
                 # The worker is about to stop Bolt. An answer now would look like a failed step.
                 await asyncio.Future()
@@ -94,26 +97,26 @@ class Sender:
                 command.cancel()
             await asyncio.gather(*commands, return_exceptions=True)
 
-    async def _wait_until_free(self, job: Job) -> None:
+    async def _wait_until_free(self, job: Job, asked_at: float) -> None:
         parts, claim, told = self._parts, self._parts.claim, False
         while True:
             current = await parts.database.insist_on_reading(freezes.current)
             if wait := frozen(current, claim.wrapper, claim.environment):
                 if not told:
                     parts.log.note(f"task {job.task} is held until the thaw: {wait.detail}")
-                told, self._down_since = True, None
+                told, self._last_progress = True, time.monotonic()
                 await asyncio.sleep(_HOLD_PAUSE)
             elif trouble := await parts.pe.trouble(fresh=True):
-                await self._wait_out(job, trouble)
+                await self._wait_out(job, trouble, asked_at)
             else:
                 return
 
-    async def _wait_out(self, job: Job, trouble: str) -> None:
-        """Pause, or give up if PE has taken none of this run's jobs for too long."""
-        if self._down_since is None:
-            self._down_since = time.monotonic()
+    async def _wait_out(self, job: Job, trouble: str, asked_at: float) -> None:
+        """Pause, or give up if this step has waited too long for PE."""
+        if not self._outage_noted:
+            self._outage_noted = True
             self._parts.log.note(f"task {job.task} is held: {trouble}")
-        waited = time.monotonic() - self._down_since
+        waited = time.monotonic() - max(asked_at, self._last_progress)
         if waited > self._parts.pe.config.outage_limit:
             raise NotSentError(f"{trouble}, for longer than orchestrator.outage_limit")
         await asyncio.sleep(min(max(_HOLD_PAUSE, waited / 5), 5))
@@ -133,7 +136,7 @@ class Sender:
         # Paced before the commit, so that little lies between the freeze check and PE.
         await parts.pe.turn()
         sent = await self._to_its_end(self._submit(job, body))
-        self._down_since = None
+        self._last_progress, self._outage_noted = time.monotonic(), False
         if job.drift:
             parts.log.note(f"task {job.task} has drifted, and PE runs the live one: {drift}")
         return sent

@@ -93,7 +93,7 @@ class Supervisor:
         revision = equipment.revisions.open(claim.revision)
         masker = Masker(plan_input.secrets)
         self._log = RunLog(equipment.database, claim.id, masker)
-        ledger = Ledger(equipment.database, claim, equipment.worker)
+        ledger = Ledger(equipment.database, claim, equipment.worker, equipment.config.limits)
         live = code.environments_dir / claim.environment
         drift = DriftCheck(revision.modulepath, live, code.base_modules)
         parts = RunParts(claim, equipment.database, equipment.pe, ledger, self._log, drift)

@@ -142,7 +142,10 @@ class Worker:
 
     async def _reason_to_pause(self, starting: int) -> Wait | None:
         try:
+            self._database.require_space(self._limits.min_free_disk_mb)
             await self._equipment.launcher.prepare()
+        except UnavailableError as error:
+            return Wait(kind="disk", detail=str(error))
         except (PlanrunnerError, OSError) as error:
             return Wait(kind="worker", detail=f"the worker cannot start Bolt: {error}")
         if trouble := await self._equipment.pe.trouble():

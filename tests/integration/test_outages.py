@@ -156,3 +156,37 @@ async def test_polls_of_a_job_grow_further_apart(lab):
     ages = itertools.accumulate(range(1000), lambda age, _: age + pause(age))
     assert (pause(0), pause(10), pause(3600)) == (0.2, 2, 7)
     assert sum(age < 180 for age in ages) < 50
+
+
+async def test_a_job_whose_reply_was_lost_is_found_behind_many_later_ones(lab, monkeypatch):
+    monkeypatch.setattr("planrunner.pe.orchestrator._PAGE", 2)
+    lab.plan("two", {"task": "solarch::nap", "targets": "a", "catch_errors": True}, "b")
+    await lab.start()
+    hold = lab.hold()
+    lab.pe.faults.lose_job_replies = True
+    hold.on_arrival = lambda: setattr(lab.pe.faults, "lose_job_replies", False)
+    run = await lab.submit("two")
+    await until(lambda: hold.arrived == ["a", "b"])
+    hold.release("c")
+    for _ in range(4):
+        await lab.run("long", targets="c")
+    await lab.client.cancel(run.id, force=True)
+    await lab.when(run, lambda found: [job.state for job in found.jobs] == ["stopped"] * 2)
+
+
+async def test_each_step_gets_the_whole_outage_limit(lab):
+    caught = {"task": "solarch::nap", "catch_errors": True}
+    lab.plan("three", "a", caught | {"targets": "b"}, "c")
+    await lab.start(orchestrator={"outage_limit": 3})
+    hold = lab.hold()
+    run = await lab.submit("three")
+    await until(lambda: hold.arrived)
+    await lab.http("POST", "/api/v1/freeze", json={"reason": "to hold the second job"})
+    hold.release()
+    await lab.logged(run, "is held until the thaw")
+    lab.pe.faults.outage = True
+    await lab.http("POST", "/api/v1/thaw")
+    await lab.logged(run, "Starting: task solarch::nap on c")
+    lab.pe.faults.outage = False
+    run = await lab.ended(run)
+    assert (run.state, run.nodes) == ("partial", {"a": "ok", "b": "untouched", "c": "ok"})

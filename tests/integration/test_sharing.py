@@ -151,3 +151,35 @@ async def test_a_task_that_changed_under_a_run_is_reported_or_refused(either_lab
     assert "not the revision's: solarch/tasks/nap.sh" in await lab.client.log(run.id)
     expected = {"warn": ("succeeded", ["a", "b"]), "fail": ("failed", ["a"])}
     assert (run.state, hold.arrived) == expected[on_drift]
+
+
+async def test_a_plan_cannot_pick_a_node_that_an_earlier_run_is_waiting_for(exclusive):
+    exclusive.plan("picks", "b", exclusive=True)
+    lab = await exclusive.start()
+    hold = lab.hold()
+    await lab.submit("patch", targets="a")
+    await until(lambda: hold.arrived)
+    large = await lab.submit("patch", targets="a b")
+    refused = await lab.run("picks")
+    assert f"b goes first to run {large.id}" in await lab.client.log(refused.id)
+    assert (refused.state, hold.arrived) == ("failed", ["a"])
+
+
+async def test_fixed_targets_are_locked_at_the_start(lab):
+    lab.wrap("db", plan="solarch::long", fixed={"targets": "db1"}, exclusive=True)
+    await lab.start()
+    hold = lab.hold()
+    first, second = await lab.submit("db"), await lab.submit("db")
+    assert (await lab.waiting(second, "node_lock")).waiting_for.holder == first.id
+    hold.release()
+    assert (await lab.ended(second)).state == "succeeded"
+
+
+async def test_on_a_nearly_full_disk_runs_wait_and_new_ones_are_refused(lab):
+    await lab.start_without_worker()
+    run = await lab.submit("inner")
+    await lab.stop()
+    await lab.start(ready=False, limits={"min_free_disk_mb": 2**40})
+    refused = await lab.post_run("inner")
+    assert (refused.status, refused.body["code"], await lab.ready()) == (503, "disk-full", False)
+    await lab.waiting(run, "disk")

@@ -140,3 +140,17 @@ async def test_it_shows_plans(site):
         await warm.close()
     assert puppet["parameters"]["password"] == {"type": "Sensitive[String]", "sensitive": True}
     assert list(steps["parameters"]) == ["targets", "seconds"]
+
+
+async def test_while_bolt_is_half_installed_runs_wait_and_then_start_warm(real_lab):
+    real_lab.wrap("stray", plan="lab::stray")
+    disguise(real_lab, f"load '{real_lab.site.root}/part.rb'")
+    (part := real_lab.site.root / "part.rb").touch()
+    lab = await real_lab.start(bolt={"launcher": "auto"})
+    await lab.run("inner")
+    part.unlink()
+    lab.bolt.touch()
+    run = await lab.waiting(await lab.submit("stray"), "worker")
+    assert "may be in an upgrade" in run.waiting_for.detail
+    part.touch()
+    assert set((await lab.ended(run)).result) == {"planrunner/leaves-pcp"}

@@ -6,6 +6,7 @@ import pytest
 
 from planrunner.model import Freeze, Lock, Priority
 from planrunner.policy.admission import Board, Lane, Room, Waiting, reserved_slots
+from planrunner.policy.contention import Holder
 from planrunner.worker.memory import available_mb
 
 NORMAL, URGENT = Priority.NORMAL.rank, Priority.URGENT.rank
@@ -13,22 +14,23 @@ NORMAL, URGENT = Priority.NORMAL.rank, Priority.URGENT.rank
 
 def run(position, nodes="", requester="u", wrapper="w", priority=NORMAL, most=None):
     lane = Lane(priority, requester, wrapper, "production", bool(nodes), most)
-    return Waiting(position, f"r{position}", lane, list(nodes))
+    return Waiting(position, f"r{position}", lane, frozenset(nodes))
 
 
-def lock(node, holder, state="running"):
-    return Lock(node=node, run=holder, wrapper="w", requester="u", state=state, created_at=0)
+def holder(each, lasting=False):
+    lock = Lock(node="", run=each.id, wrapper="w", requester="u", state="running", created_at=0)
+    return Holder(lock, each.nodes, lasting)
 
 
 def board(queued, running=(), **changes):
     found = Board(
         lanes=Counter(each.lane for each in queued),
-        exclusive=[each for each in queued if each.lane.exclusive],
+        read_exclusive=lambda: [each for each in queued if each.lane.exclusive],
         by_wrapper=Counter(each.lane.wrapper for each in running),
         by_requester=Counter(each.lane.requester for each in running),
         last_turn={},
         freezes=[],
-        locks={node: lock(node, each.id) for each in running for node in each.nodes},
+        read_holders=lambda: list(map(holder, running)),
         max_per_requester=None,
     )
     return replace(found, **changes)
@@ -91,7 +93,7 @@ def test_an_urgent_run_passes_waiting_runs_for_a_node_but_not_its_holder():
 def test_a_run_that_waits_for_a_thaw_or_an_operator_keeps_no_other_node():
     queued = [run(1, "ab"), run(2, "c", wrapper="cold"), run(3, "bc", wrapper="other")]
     freeze = Freeze(wrapper="cold", environment=None, reason="r", user="u", created_at=0)
-    now = board(queued, freezes=[freeze], locks={"a": lock("a", "r0", "lost")})
+    now = board(queued, freezes=[freeze], read_holders=lambda: [holder(run(0, "a"), lasting=True)])
     assert now.admit(queued, Room(9, 9)) == ["r3"]
 
 

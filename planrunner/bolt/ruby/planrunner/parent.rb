@@ -44,7 +44,7 @@ module Planrunner
       compact
       { version: Bolt::VERSION, files: [RbConfig.ruby, *$LOADED_FEATURES.grep(WATCHED)] }
     rescue StandardError, ScriptError => e
-      @control.puts(JSON.generate(error: e.message.scrub))
+      @control.puts(JSON.generate(error: e.message.scrub, unknown: e.is_a?(Patches::UnknownBolt)))
       exit!(1)
     end
 

@@ -8,6 +8,8 @@ module Planrunner
     MAJOR_VERSIONS = %w[3 4].freeze
     REFUSAL = 'planrunner/leaves-pcp'
 
+    class UnknownBolt < StandardError; end
+
     def self.refuse(what)
       raise Bolt::Error.new("planrunner runs plans only over PCP, and refuses #{what}", REFUSAL)
     end
@@ -40,7 +42,7 @@ module Planrunner
 
     def self.apply
       unless MAJOR_VERSIONS.include?(Bolt::VERSION.split('.').first)
-        raise "it does not know Bolt #{Bolt::VERSION}"
+        raise UnknownBolt, "it does not know Bolt #{Bolt::VERSION}"
       end
 
       require 'orchestrator_client'
@@ -65,7 +67,7 @@ module Planrunner
         known = target.method_defined?(name) || target.private_method_defined?(name)
         next if known && target.instance_method(name).parameters.map(&:last) == parameters
 
-        raise "in Bolt #{Bolt::VERSION}, #{target}##{name} is not the method that it knows"
+        raise UnknownBolt, "in Bolt #{Bolt::VERSION}, #{target}##{name} is not the method that it knows"
       end
       target.prepend(change)
     end

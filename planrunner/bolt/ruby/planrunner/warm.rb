@@ -5,7 +5,7 @@
 %w[RUBYLIB RUBYOPT].each { |name| ENV[name] = ENV.delete("PLANRUNNER_#{name}") }
 
 at_exit do
-  if defined?(Bolt::CLI)
+  if defined?(Bolt::CLI) && ($!.nil? || $!.is_a?(SystemExit))
     require_relative 'parent'
     Planrunner::Parent.new($stdin).serve
   end
