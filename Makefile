@@ -7,7 +7,7 @@ demo: .venv/demo.stamp
 	$(BIN)/planrunner demo
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 4 --dist worksteal
 
 faults: .venv/dev.stamp
 	PLANRUNNER_FAULT_SUBMITS=200 $(BIN)/pytest -s tests/acceptance/test_faults.py
@@ -21,6 +21,7 @@ lint: .venv/dev.stamp
 format: .venv/dev.stamp
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	for kind in config roles people wrapper; do $(BIN)/planrunner schema $$kind >schemas/$$kind.json; done
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import TracebackType
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 from urllib.parse import quote
 
 import aiohttp
@@ -89,6 +89,21 @@ class Client:
 
     async def cancel(self, run_id: str, *, force: bool = False) -> Run:
         return await self._call(Run, "POST", f"{_run_path(run_id)}/cancel", json={"force": force})
+
+    async def decide(
+        self, run_id: str, verb: Literal["approve", "reject"], comment: str | None
+    ) -> Run:
+        return await self._call(
+            Run, "POST", f"{_run_path(run_id)}/{verb}", json={"comment": comment}
+        )
+
+    async def audit(self, query: wire.AuditQuery) -> wire.AuditPage:
+        params = query.model_dump(mode="json", exclude_none=True)
+        return await self._call(wire.AuditPage, "GET", "audit", params=params)
+
+    async def log_in(self, request: wire.LoginRequest) -> str:
+        body = request.model_dump() | {"password": request.password.get_secret_value()}
+        return (await self._call(wire.Login, "POST", "login", json=body)).token
 
     async def freeze(self, request: wire.FreezeRequest) -> wire.FreezeList:
         return await self._call(wire.FreezeList, "POST", "freeze", json=request.model_dump())

@@ -14,11 +14,14 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
+from yarl import URL
 
 from planrunner import yamlfile
 from planrunner.duration import Duration
 from planrunner.errors import ConfigError
-from planrunner.yamlfile import Count, Section
+from planrunner.yamlfile import Count, Names, Section
+
+DEFAULT_PATH = Path("/etc/planrunner/config.yaml")
 
 
 class Address(NamedTuple):
@@ -59,17 +62,20 @@ def _split_paths(value: Any) -> Any:
     return [part for part in value.split(":") if part] if isinstance(value, str) else value
 
 
-FilePath = Annotated[Path, PlainValidator(_path)]
-Command = Annotated[Path, PlainValidator(_command)]
+FilePath = Annotated[Path, PlainValidator(_path, json_schema_input_type=str)]
+Command = Annotated[Path, PlainValidator(_command, json_schema_input_type=str)]
 HttpsUrl = Annotated[str, AfterValidator(_https)]
 
 
 class CodeConfig(Section):
     environments_dir: FilePath
-    basemodulepath: Annotated[list[FilePath] | None, BeforeValidator(_split_paths)] = None
+    basemodulepath: Annotated[
+        list[FilePath] | None, BeforeValidator(_split_paths, json_schema_input_type=str | list[str])
+    ] = None
     poll_interval: Duration = 1
     quiet_period: Duration = 2
     submit_wait: Duration = 10
+    check_plans: bool = True
 
     @property
     def base_modules(self) -> list[Path]:
@@ -81,18 +87,22 @@ class CodeConfig(Section):
 class RenewConfig(Section):
     login: str
     password_file: FilePath
-    rbac_url: HttpsUrl | None = None
     lifetime: Duration = 3600
 
 
 class OrchestratorConfig(Section):
     url: HttpsUrl
+    rbac_url: HttpsUrl | None = None
     cacert: FilePath
     token_file: FilePath | None = None
     renew: RenewConfig | None = None
     outage_limit: Duration = 600
     requests_per_second: Count = 100
     max_poll_interval: Duration = 10
+
+    @property
+    def rbac_base(self) -> str:
+        return self.rbac_url or str(URL(self.url).with_port(4433))
 
     @model_validator(mode="after")
     def _has_a_token(self) -> Self:
@@ -119,6 +129,9 @@ class LimitsConfig(Section):
     max_queued: Count = 10_000
     max_queued_per_requester: Count | None = None
     queue_timeout: Duration = 24 * 3600
+    submits_per_minute: Count = 1200
+    refusals_per_minute: Count = 120
+    failed_logins_per_minute: Count = 10
     launches_per_second: Count = 20
     min_free_memory_mb: int = Field(default=256, ge=0, strict=True)
     min_free_disk_mb: int = Field(default=8, ge=0, strict=True)
@@ -131,14 +144,18 @@ class LimitsConfig(Section):
 
 
 class Config(Section):
-    listen: Annotated[Address, PlainValidator(_address)] = Address("127.0.0.1", 8480)
+    listen: Annotated[Address, PlainValidator(_address, json_schema_input_type=str)] = Field(
+        default_factory=lambda: Address("127.0.0.1", 8480)
+    )
     state_dir: FilePath
     rbac_dir: FilePath
+    secrets_key_file: FilePath | None = None
+    protected_nodes: Names = Field(default_factory=list)
     code: CodeConfig
     orchestrator: OrchestratorConfig
     puppetdb: PuppetDbConfig | None = None
-    bolt: BoltConfig = BoltConfig()
-    limits: LimitsConfig = LimitsConfig()
+    bolt: BoltConfig = Field(default_factory=BoltConfig)
+    limits: LimitsConfig = Field(default_factory=LimitsConfig)
     _file: Path = PrivateAttr()
 
     @classmethod
@@ -148,6 +165,10 @@ class Config(Section):
         if config.state_dir.resolve().is_relative_to(config.code.environments_dir.resolve()):
             raise config.error("state_dir", "it is inside code.environments_dir; move it out")
         return config
+
+    @property
+    def key_file(self) -> Path:
+        return self.secrets_key_file or self.state_dir / "secrets.key"
 
     @property
     def runs_dir(self) -> Path:

@@ -1,7 +1,7 @@
 """The errors that cross layers. Each message says what failed and, where known, what to do."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class PlanrunnerError(Exception):
@@ -22,6 +22,9 @@ class RefusedError(PlanrunnerError):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
+        self.wrapper: str | None = None
+        self.nodes: Collection[str] = ()
+        """What it was about, for the audit record."""
 
 
 class MalformedError(RefusedError):
@@ -54,6 +57,10 @@ class ConflictError(RefusedError):
 
 class BusyError(RefusedError):
     """A limit is reached. The same request may work later."""
+
+    def __init__(self, code: str, message: str, retry_after: int = 30) -> None:
+        super().__init__(code, message)
+        self.retry_after = retry_after
 
 
 class UnavailableError(RefusedError):

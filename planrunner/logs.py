@@ -21,7 +21,7 @@ class _Writer:
     warning = error = exception = info
 
 
-def configure_logging(stream: TextIO) -> None:
+def configure_logging(stream: TextIO, *, quiet: bool = False) -> None:
     # Tracebacks are rendered as plain text, never with local variables: those hold secrets.
     shared: list[Processor] = [
         structlog.contextvars.merge_contextvars,
@@ -36,7 +36,9 @@ def configure_logging(stream: TextIO) -> None:
     )
     structlog.configure(
         processors=[*shared, renderer],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        wrapper_class=structlog.make_filtering_bound_logger(
+            logging.CRITICAL if quiet else logging.INFO
+        ),
         logger_factory=lambda *_: _Writer(stream),
     )
     libraries = logging.StreamHandler(stream)

@@ -5,7 +5,7 @@ Counters live in the database as tallies, so every API process reports the whole
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -74,6 +74,8 @@ class Figures:
     oldest_queued: float
     workers: int
     tallies: Tallies
+    disabled: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    policy_faults: int = 0
 
 
 def render(figures: Figures, wrappers: Iterable[str]) -> bytes:
@@ -96,12 +98,28 @@ class _Snapshot(Collector):
             "planrunner_queue_oldest_seconds", "Age of the oldest queued run.", now.oldest_queued
         )
         yield GaugeMetricFamily("planrunner_workers", "Workers with a live lease.", now.workers)
-        yield self._histogram(_QUEUE_WAIT, "Time from a run's submit to its start.")
+        yield GaugeMetricFamily(
+            "planrunner_policy_faults", "Role files that could not be reloaded.", now.policy_faults
+        )
+        yield self._disabled()
+        yield self._histogram(_QUEUE_WAIT, "Time from a run's queueing to its start.")
         yield self._histogram(_DURATION, "Time from a run's start to its end.")
         yield self._counter(_FINISHED, "Runs that ended.", "state", [s for s in State if s.final])
         yield self._counter(
             _TIMEOUTS, "Time limits that ran out.", "kind", [*_TIMEOUT_KINDS.values()]
         )
+
+    def _disabled(self) -> Metric:
+        meaning = "Environments in which a wrapper is disabled; 1 if its file is broken."
+        family = GaugeMetricFamily(
+            "planrunner_wrapper_disabled", meaning, labels=["wrapper", "reason"]
+        )
+        for wrapper in self.wrappers:
+            for reason in ("file", "plan", "mismatch"):
+                family.add_metric(
+                    [wrapper, reason], self.figures.disabled.get((wrapper, reason), 0)
+                )
+        return family
 
     def _tally(self, metric: str, wrapper: str, label: str) -> float:
         return self.figures.tallies.get(Series(metric, wrapper, label), 0)

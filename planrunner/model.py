@@ -97,6 +97,36 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Identity(Record):
+    """Whom a token stands for."""
+
+    user: str
+    token: str | None = None
+    """The id of a service token."""
+    wrappers: list[str] | None = None
+    pe_user: str | None = None
+    """The id of a PE user."""
+    pe_roles: list[str] = []
+
+
+class Approval(Record):
+    user: str
+    comment: str | None
+    at: datetime
+
+
+class AuditEntry(Record):
+    """One line of the audit record. `user` is null for a change to a file."""
+
+    number: int
+    at: datetime
+    action: str
+    user: str | None
+    run: str | None
+    wrapper: str | None
+    details: dict[str, Any]
+
+
 class RunError(Record):
     """Why a run did not succeed: Bolt's own error, or one whose kind starts with `planrunner/`."""
 
@@ -140,7 +170,9 @@ class Wait(Record):
     """What a run waits for."""
 
     kind: Literal[
+        "approval",
         "freeze",
+        "rbac",
         "wrapper_limit",
         "requester_limit",
         "node_lock",
@@ -203,11 +235,13 @@ class RunSummary(Record):
     started_at: datetime | None
     finished_at: datetime | None
     node_counts: dict[Outcome, int]
+    approver_role: str | None = Field(description="The role whose people have to approve it.")
+    approvals_needed: int
     queue_position: int | None = Field(
         default=None, description="While queued: its place in the order of turns, from 1."
     )
     waiting_for: Wait | None = Field(
-        default=None, description="Set while it is queued, or running under a freeze."
+        default=None, description="Set while it waits, or running under a freeze."
     )
 
 
@@ -217,6 +251,7 @@ class Run(RunSummary):
     result: Any = Field(description="The value that the plan returned.")
     error: RunError | None
     nodes: dict[str, Outcome]
+    approvals: list[Approval]
     jobs: list[Job]
     plan_jobs: list[str] = Field(description="The ids of its plan jobs in PE.")
     drift: list[str] = Field(description="The tasks whose live files were not the revision's.")
@@ -242,6 +277,10 @@ class Terms(Record):
     max_concurrent: int | None = None
     exclusive: bool = False
     on_drift: Literal["warn", "fail"] = "warn"
+    queried_nodes: list[str] = []
+    protected: list[str] = []
+    needs_guard: bool = False
+    """Whether a caller's value is safe only under the transport guard."""
 
 
 class PlanInput(Record):

@@ -23,15 +23,17 @@ from planrunner.code.revisions import Revisions
 from planrunner.config import Config
 from planrunner.errors import ConfigError, PlanrunnerError
 from planrunner.handover import listening_in_turn
-from planrunner.model import Priority
 from planrunner.pacing import Pacer
 from planrunner.pe.connection import Connection
 from planrunner.pe.orchestrator import Orchestrator
 from planrunner.pe.puppetdb import PuppetDb
+from planrunner.pe.rbac import Rbac
 from planrunner.pe.token import read_secret, read_token
-from planrunner.policy.admission import reserved_slots
+from planrunner.periodic import repeating
 from planrunner.policy.rules import Policy, load_policy
+from planrunner.runs import reloading
 from planrunner.runs.context import Context
+from planrunner.runs.reach import protected_nodes
 from planrunner.runs.upkeep import keeping_up
 from planrunner.store import environments, tokens, workers
 from planrunner.store.database import Database
@@ -75,15 +77,45 @@ async def started(config: Config, *, api: bool, worker: bool) -> AsyncIterator[S
     async with AsyncExitStack() as stack:
         with _blaming(config, "state_dir", "choose a folder that this user can write"):
             database = await stack.enter_async_context(Database.open(config.state_dir))
-            vault = Vault(config.state_dir)
-        context = Context(database, policy, vault, config.code, config.limits)
-        runner = await _worker(config, context, stack) if worker else None
+        connection = await (_connection if worker else _connection_if_possible)(config, stack)
+        context = await _context(config, policy, database, connection)
+        await stack.enter_async_context(repeating(context.policies.step, reloading.PAUSE))
+        pe = Orchestrator(connection) if connection else None
+        runner = await _worker(context, pe, stack) if worker and pe else None
         url = await _api(config, context, stack, runner) if api else None
-        if runner:  # entered last, so that the API stays up while it drains
-            await stack.enter_async_context(runner.working())
-        else:
-            await _stand_in_for_workers(config, database, stack)
+
+        async def no_worker_lives() -> bool:
+            return not await database.read(workers.living)
+
+        # Entered last, so that the API stays up while a worker drains.
+        await stack.enter_async_context(
+            runner.working() if runner else keeping_up(context, pe, no_worker_lives)
+        )
         yield Service(url, runner)
+
+
+async def _context(
+    config: Config, policy: Policy, database: Database, connection: Connection | None
+) -> Context:
+    policies = reloading.PolicySource(config.rbac_dir, policy, database)
+    await policies.refresh()
+    puppetdb = config.puppetdb
+    return Context(
+        config=config,
+        database=database,
+        policies=policies,
+        vault=open_vault(config),
+        revisions=Revisions(config.state_dir / "revisions"),
+        protected=await asyncio.to_thread(protected_nodes, config),
+        rbac=Rbac(connection) if connection else None,
+        puppetdb=PuppetDb(puppetdb.url, connection) if puppetdb and connection else None,
+    )
+
+
+def open_vault(config: Config) -> Vault:
+    key = "secrets_key_file" if config.secrets_key_file else "state_dir"
+    with _blaming(config, key, "let this user read the key file, or create it"):
+        return Vault(config.key_file)
 
 
 def read_policy(config: Config) -> Policy:
@@ -102,9 +134,9 @@ async def database_on_host(config: Config) -> AsyncIterator[Database]:
         yield database
 
 
-async def create_token(config: Config, user: str) -> str:
+async def create_token(config: Config, user: str, by: str) -> str:
     async with database_on_host(config) as database:
-        return await database.write(tokens.create, user)
+        return await database.write(tokens.create, user, by)
 
 
 async def _api(
@@ -121,44 +153,31 @@ async def _api(
     return url
 
 
-async def _stand_in_for_workers(config: Config, database: Database, stack: AsyncExitStack) -> None:
-    async def none_lives() -> bool:
-        return not await database.read(workers.living)
-
-    pe = None
+async def _connection_if_possible(config: Config, stack: AsyncExitStack) -> Connection | None:
     try:
-        pe = Orchestrator(await _connection(config, stack))
+        return await _connection(config, stack)
     except ConfigError as error:
-        effect = "while no worker lives, the PE jobs of lost runs are not stopped"
+        effect = "no PE tokens, no nodes.query, and no stop of lost jobs while no worker lives"
         log.warning("api_without_pe", why=str(error), effect=effect)
-    await stack.enter_async_context(keeping_up(database, config.limits, pe, none_lives))
+        return None
 
 
-async def _worker(config: Config, context: Context, stack: AsyncExitStack) -> Worker:
-    code, limits, database = config.code, config.limits, context.database
-    if not await database.read(environments.known):  # once there are revisions, they still serve
+async def _worker(context: Context, pe: Orchestrator, stack: AsyncExitStack) -> Worker:
+    config, code, revisions = context.config, context.code, context.revisions
+    if not await context.database.read(environments.known):  # else old revisions still serve
         with _blaming(config, "code.environments_dir"):
             _require_environments(config)
-    connection = await _connection(config, stack)
-    revisions = Revisions(config.state_dir / "revisions")
     equipment = Equipment(
         worker=new_worker_id(),
-        config=config,
-        database=database,
-        vault=context.vault,
-        revisions=revisions,
+        context=context,
         launcher=await _launcher(config, stack),
-        launches=Pacer(limits.launches_per_second),
+        launches=Pacer(config.limits.launches_per_second),
         gateway=Gateway(),
-        pe=Orchestrator(connection),
-        puppetdb=PuppetDb(config.puppetdb.url, connection) if config.puppetdb else None,
+        pe=pe,
     )
     copier = Copier(Capturer(code.environments_dir, code.base_modules, config.state_dir, revisions))
     stack.push_async_callback(copier.close)
-    urgent = any(each.priority is Priority.URGENT for each in context.policy.wrappers.values())
-    reserved = reserved_slots(limits.reserved_urgent, limits.max_running, urgent)
-    standing = workers.Standing(capacity=limits.max_running, reserved=reserved)
-    return Worker(equipment, Publisher(code, database, revisions, copier), standing)
+    return Worker(equipment, Publisher(code, context.database, revisions, copier))
 
 
 async def _launcher(config: Config, stack: AsyncExitStack) -> Launcher:

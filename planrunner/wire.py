@@ -2,9 +2,26 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, field_validator
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    StrictBool,
+    field_validator,
+)
 
-from planrunner.model import Environment, Freeze, Lock, Priority, Record, RunSummary, State
+from planrunner.model import (
+    AuditEntry,
+    Environment,
+    Freeze,
+    Lock,
+    Priority,
+    Record,
+    RunSummary,
+    State,
+)
 
 IDEMPOTENCY_KEY = r"[ -~]{1,255}"
 
@@ -27,6 +44,40 @@ class RunRequest(Request):
 
 class CancelRequest(Request):
     force: StrictBool = Field(default=False, description="Also end tasks that have begun.")
+
+
+class DecisionRequest(Request):
+    comment: Reason | None = None
+
+
+class LoginRequest(Request):
+    """A PE user's name and password."""
+
+    login: Name
+    password: SecretStr
+    lifetime: str | None = Field(default=None, pattern=r"^[0-9]{1,9}[ydhms]?$")
+
+
+class Login(Record):
+    token: str = Field(repr=False)
+
+
+class AuditQuery(Request):
+    node: Name | None = None
+    run: Name | None = None
+    user: Name | None = None
+    wrapper: Name | None = None
+    action: Name | None = None
+    since: AwareDatetime | None = None
+    limit: int = Field(default=200, ge=1, le=500)
+    cursor: int | None = Field(default=None, ge=0, lt=2**63, description="A page's `next_cursor`.")
+
+
+class AuditPage(Record):
+    """Entries, oldest first."""
+
+    items: list[AuditEntry]
+    next_cursor: int | None = Field(description="Null on the last page.")
 
 
 class RunQuery(Request):
@@ -56,14 +107,20 @@ class WrapperInfo(Record):
 
     name: str
     description: str | None
+    disabled: str | None = Field(description="Why it cannot run in its default environment.")
     environments: list[str]
     params: dict[str, ParamInfo]
+    aliases: dict[str, str] = Field(description="What the aliases in its types stand for there.")
+    nodes_query: str | None
     nodes: list[str] = Field(description="Patterns for the nodes that a run may touch.")
     max_nodes: int | None
     timeout_seconds: float
     priority: Priority
     max_concurrent: int | None
     exclusive: bool
+    require_reason: bool
+    approver_role: str | None
+    approvals_needed: int
 
 
 class WrapperList(Record):

@@ -28,7 +28,12 @@ _MENDS = {
     "string_type": "write text here; put it in quotes if it looks like something else",
 }
 
-Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Names = Annotated[
+    list[str],
+    BeforeValidator(
+        lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=str | list[str]
+    ),
+]
 """A list of names. One name may stand without brackets."""
 
 Count = Annotated[int, Field(ge=1, le=2**31 - 1, strict=True)]
@@ -80,11 +85,20 @@ def load(path: Path, model: type[Model]) -> Model:
         raise ConfigError("\n".join(faults)) from error
 
 
+def fault_at(path: Path, location: Location, problem: str) -> str:
+    """Word a fault that was found after the file had loaded."""
+    root = yaml.compose(path.read_text(encoding="utf-8-sig"), yaml.SafeLoader)
+    return _fault(path, _find(root, location), location, problem)
+
+
 def _refuse_surprises(path: Path, node: yaml.Node | None, location: Location) -> None:
     if isinstance(node, yaml.MappingNode):
         seen = set()
         for key, value in node.value:
             inner = (*location, str(key.value))
+            if key.tag.endswith(":merge"):
+                problem = "a merge lets one key override another unseen; write the keys out"
+                raise ConfigError(_fault(path, key, inner, problem))
             if inner in seen:
                 raise ConfigError(_fault(path, key, inner, "this key appears twice; keep one"))
             seen.add(inner)

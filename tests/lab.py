@@ -166,6 +166,9 @@ class Lab(AsyncExitStack):
         path = self.site.root / "rbac" / "wrappers" / f"{name}.yaml"
         path.write_text(yaml.safe_dump(usual | WRAPPERS.get(name, {}) | fields))
 
+    def set_roles(self, **changes):
+        (self.site.root / "rbac" / "roles.yaml").write_text(yaml.safe_dump(ROLES | changes))
+
     def plan(self, name, *steps, **fields):
         """Add a YAML plan and its wrapper. A step that is text naps on those nodes."""
         steps = [{"task": "solarch::nap", "targets": s} if isinstance(s, str) else s for s in steps]
@@ -191,13 +194,18 @@ class Lab(AsyncExitStack):
             path.write_text(path.read_text().replace(old, new))
 
     async def configure(self, **sections):
-        sections["code"] = {"poll_interval": 0.1, "quiet_period": 0.2} | sections.get("code", {})
+        sections["code"] = {
+            "poll_interval": 0.1,
+            "quiet_period": 0.2,
+            "check_plans": False,
+        } | sections.get("code", {})
+        sections["limits"] = {"refusals_per_minute": 10_000} | sections.get("limits", {})
         bolt = {"command": str(self.bolt), "launcher": self.launcher}
         sections["bolt"] = bolt | sections.get("bolt", {})
         self.config_file = self.site.write_config(**sections)
         self.config = Config.load(self.config_file)
         for user in {"admin", "helpdesk1", "helpdesk2", "auditor", "nobody"} - set(self.tokens):
-            self.tokens[user] = await service.create_token(self.config, user)
+            self.tokens[user] = await service.create_token(self.config, user, "test")
 
     async def start(self, *, worker=True, ready=True, **sections):
         """Start the service in this process."""
@@ -235,6 +243,7 @@ class Lab(AsyncExitStack):
         env = {
             "PLANRUNNER_URL": getattr(self, "url", ""),
             "PLANRUNNER_TOKEN": self.tokens.get(user, ""),
+            "HOME": str(self.site.root / "home"),
         }
         process = await spawn(*self.command, *arguments, env=os.environ | env, **options)
 
@@ -315,6 +324,18 @@ class Lab(AsyncExitStack):
 
         return await until(meets)
 
+    async def answers(self, code, *arguments, **options):
+        """Return the reply to a submit, once its code is this one. None is for a 202."""
+
+        async def replied():
+            reply = await self.post_run(*arguments, **options)
+            return reply if reply.body.get("code") == code else None
+
+        return await until(replied)
+
+    async def audit(self, query=""):
+        return (await self.http("GET", f"/api/v1/audit?limit=500&{query}")).body["items"]
+
     async def all_runs(self):
         return (await self.http("GET", "/api/v1/runs?limit=500")).body["items"]
 
@@ -324,5 +345,6 @@ class Lab(AsyncExitStack):
 
     def stored(self):
         """Return every byte under state_dir, but for the code."""
-        files = [p for p in self.state.rglob("*") if p.is_file() and "revisions" not in p.parts]
+        files = [p for p in self.state.rglob("*") if p.is_file() and not p.is_symlink()]
+        files = [path for path in files if "revisions" not in path.parts]
         return b"".join(path.read_bytes() for path in files)

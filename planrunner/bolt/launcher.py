@@ -16,6 +16,8 @@ class Invocation:
     folder: Path
     env: Mapping[str, str]
     stdin: bytes = field(default=b"", repr=False)
+    needs_guard: bool = False
+    """It must not be started without the transport guard."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Child:
 
 
 class Launcher(Protocol):
+    @property
+    def guarded(self) -> bool:
+        """Whether a start now would have the transport guard."""
+
     async def prepare(self) -> None:
         """Get ready for the next start. Raises OSError or PlanrunnerError if it would fail."""
 

@@ -1,19 +1,31 @@
 """A plan's parameters, as `bolt plan show` reports them."""
 
+import asyncio
 from typing import Any
 
 from planrunner.bolt.launcher import Launcher
 from planrunner.bolt.process import running
 from planrunner.bolt.project import Project
-from planrunner.bolt.result import read_value
+from planrunner.bolt.result import NoResultError, read_value
 from planrunner.errors import PlanrunnerError
+
+_PATIENCE = 120.0
+
+
+class BadPlanError(PlanrunnerError):
+    """Bolt says that the plan is missing, or does not parse."""
 
 
 async def show_plan(launcher: Launcher, project: Project, plan: str) -> dict[str, Any]:
-    """Raises PlanrunnerError with Bolt's message if the plan is missing or does not parse."""
+    """Raises BadPlanError, or another PlanrunnerError if Bolt itself failed."""
     async with project.written(), running(launcher, project.plan_show(plan)) as bolt:
-        ended = await bolt.wait()
-    shown = dict(read_value(ended))
-    if ended.code != 0:
-        raise PlanrunnerError(f"cannot show the plan {plan}: {shown.get('msg')}")
+        try:
+            ended = await asyncio.wait_for(bolt.wait(), _PATIENCE)
+        except TimeoutError:
+            raise NoResultError(f"Bolt did not show {plan} in {_PATIENCE:.0f} s") from None
+    shown = read_value(ended)
+    if isinstance(shown, dict) and ended.code != 0 and "msg" in shown:
+        raise BadPlanError(f"Bolt cannot load the plan {plan}: {shown['msg']}")
+    if not (isinstance(shown, dict) and isinstance(shown.get("parameters"), dict)):
+        raise NoResultError(f"Bolt exited with {ended.code}, and did not show {plan}")
     return shown

@@ -46,6 +46,10 @@ class WarmLauncher:
         self._has_worked = False
         self._retry_at = 0.0
 
+    @property
+    def guarded(self) -> bool:
+        return self._fallback is None or (self._has_worked and self._refusal is None)
+
     async def spawn(self, invocation: Invocation, ends: Ends) -> Child:
         for _ in range(_ATTEMPTS):
             parent = None

@@ -19,6 +19,7 @@ from planrunner.client import Client, ServiceError, UnreachableError
 from planrunner.errors import PlanrunnerError, UnavailableError
 from planrunner.printable import printable
 
+PE_TOKEN = Path("~/.puppetlabs/token")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OPTIONS = (
     click.option(
@@ -29,7 +30,11 @@ _OPTIONS = (
         show_envvar=True,
         help="The service.",
     ),
-    click.option("--token-file", type=_FILE, help="Read the token here, not in PLANRUNNER_TOKEN."),
+    click.option(
+        "--token-file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="The token's file. Default: PLANRUNNER_TOKEN, then ~/.puppetlabs/token.",
+    ),
     click.option(
         "--cacert",
         type=_FILE,
@@ -40,7 +45,7 @@ _OPTIONS = (
     click.option(
         "--format",
         "output",
-        type=click.Choice(["text", "json"], case_sensitive=False),
+        type=click.Choice(["text", "json", "jsonl"], case_sensitive=False),
         default="text",
         help="How to print the answer.",
     ),
@@ -67,7 +72,9 @@ class Freezer(Protocol):
     async def freezes(self) -> wire.FreezeList: ...
 
 
-def client_command(command: Command, hint: str = "") -> Callable[..., None]:
+def client_command(
+    command: Command, hint: str = "", *, tokenless: bool = False
+) -> Callable[..., None]:
     """Make a click callback of `async def command(client, as_json, ...)` and its exit code."""
 
     async def connected(
@@ -78,11 +85,15 @@ def client_command(command: Command, hint: str = "") -> Callable[..., None]:
             from planrunner.cli.onhost import OnHost  # slow to load, and seldom needed
 
             service = OnHost.open(config)
+        elif tokenless:
+            _require_privacy(_url(url), "a password")
+            service = Client(_url(url), "none", _tls(cacert))
+            arguments["token_file"] = token_file
         else:
-            service = Client(_url(url), _token(token_file, hint), _tls(cacert))
+            service = Client(_url(url), _token(token_file, _url(url), hint), _tls(cacert))
         try:
             async with service as opened:
-                return await command(opened, as_json=output == "json", **arguments)
+                return await command(opened, as_json=output != "text", **arguments)
         except (ServiceError, UnreachableError, UnavailableError) as error:
             if isinstance(error, ServiceError) and error.problem.status < 500:
                 raise
@@ -100,6 +111,16 @@ def client_command(command: Command, hint: str = "") -> Callable[..., None]:
     return functools.reduce(lambda function, option: option(function), _OPTIONS[::-1], callback)
 
 
+def tokenless_command(command: Command) -> Callable[..., None]:
+    """The same for `async def command(client, token_file, ...)`, which comes before any token."""
+
+    @functools.wraps(command)
+    async def without_format(client: Client, as_json: bool, **arguments: Any) -> int | None:
+        return await command(client, **arguments)
+
+    return client_command(without_format, tokenless=True)
+
+
 def client_or_host_command(command: Command) -> Callable[..., None]:
     hint = ". On the service's host, --config FILE works without the API."
     return _CONFIG(client_command(command, hint))
@@ -113,14 +134,26 @@ def _url(url: str) -> str:
     return url.strip()
 
 
-def _token(path: Path | None, hint: str) -> str:
-    token = os.environ.get("PLANRUNNER_TOKEN", "")
+def _token(path: Path | None, url: str, hint: str) -> str:
+    token, source = os.environ.get("PLANRUNNER_TOKEN", ""), "PLANRUNNER_TOKEN"
+    if not (path or token.strip()) and os.path.exists(PE_TOKEN.expanduser()):
+        _require_privacy(url, f"the PE token in {PE_TOKEN}")
+        path = PE_TOKEN.expanduser()
     if path:
-        token = path.read_text(encoding="utf-8-sig", errors="replace")
+        try:
+            token, source = path.read_text(encoding="utf-8-sig", errors="replace"), str(path)
+        except OSError as error:
+            raise PlanrunnerError(f"cannot read {path}: {error.strerror}") from error
     if not re.fullmatch(r"[!-~]+", token.strip()):
-        source = path or "PLANRUNNER_TOKEN"
-        raise PlanrunnerError(f"{source} holds no token; `planrunner token create` makes one{hint}")
+        mend = "`planrunner login` gets one from PE, and `planrunner token create` makes one"
+        raise PlanrunnerError(f"{source} holds no token; {mend}{hint}")
     return token.strip()
+
+
+def _require_privacy(url: str, what: str) -> None:
+    """These open all of PE, so they never cross a network in clear text."""
+    if not re.match(r"(?i)https:|http://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)", url):
+        raise PlanrunnerError(f"will not send {what} to {url}; use an https URL")
 
 
 def _tls(cacert: Path | None) -> ssl.SSLContext | None:

@@ -77,7 +77,10 @@ async def _stage(root: Path, borrowed: Config | None, stand_in: bool) -> AsyncIt
             config = config.model_copy(update=taken)
         config = config.model_copy(update={"bolt": _choose_bolt(config, root, stand_in)})
         click.echo(f"PE: the PE simulator, at {site.simulator.url}. No real node is touched.")
-        tokens = {user: await service.create_token(config, user) for user in ("admin", "helpdesk1")}
+        tokens = {
+            user: await service.create_token(config, user, "demo")
+            for user in ("admin", "helpdesk1")
+        }
         async with service.started(config, api=True, worker=True) as started:
             assert started.url
             assert started.worker

@@ -2,23 +2,33 @@
 
 import asyncio
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import click
+from sqlalchemy import Connection
 
 from planrunner import service
-from planrunner.config import Config
-from planrunner.errors import ConfigError
+from planrunner.cli import show
+from planrunner.cli.onhost import operator_name
+from planrunner.config import DEFAULT_PATH, Config
+from planrunner.duration import parse_duration
+from planrunner.errors import ConfigError, PlanrunnerError
 from planrunner.logs import configure_logging
+from planrunner.model import Identity
 from planrunner.policy.roles import user_name
+from planrunner.store import tokens
 
 commands = click.Group()
+
+Result = TypeVar("Result")
 
 _config = click.option(
     "--config",
     "-c",
     type=click.Path(path_type=Path),
-    default="/etc/planrunner/config.yaml",
+    default=DEFAULT_PATH,
     envvar="PLANRUNNER_CONFIG",
     show_default=True,
     show_envvar=True,
@@ -48,35 +58,104 @@ def worker(config: Config) -> None:
     _run(config, api=False, worker=True)
 
 
-@commands.command()
-@_config
-def check(config: Config) -> None:
-    """Check the form of the config, roles and wrappers."""
-    policy = service.read_policy(config)
-    click.echo(f"No faults in {len(policy.roles.root)} roles and {len(policy.wrappers)} wrappers.")
-
-
 @commands.group()
 def token() -> None:
-    """Make API tokens."""
+    """Make, list and revoke service tokens."""
+
+
+def _lifetime(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
 
 
 @token.command()
 @_config
 @click.option("--user", required=True, help="The name that roles.yaml knows the holder by.")
-def create(config: Config, user: str) -> None:
+@click.option("--expires", callback=_lifetime, help="After how long, such as 90d. Default: never.")
+@click.option("--wrapper", multiple=True, help="Make it good for this alone. Repeat it for more.")
+def create(config: Config, user: str, expires: float | None, wrapper: Sequence[str]) -> None:
     """Print a new token. Only its hash is stored, so it cannot be shown again."""
-    name = user_name(user)
+    name, wrappers = user_name(user), " ".join(wrapper).replace(",", " ").lower().split()
     if not name or not name.isprintable():
         raise click.BadParameter("give a name without control characters", param_hint="--user")
-    click.echo(asyncio.run(service.create_token(config, name)))
+    if wrapper and not wrappers:  # an empty shell variable must not make a token for everything
+        raise click.BadParameter("give a wrapper's name", param_hint="--wrapper")
+    by = operator_name()
+    click.echo(
+        _write(config, lambda conn: tokens.create(conn, name, by, expires, wrappers or None))
+    )
     try:
-        if not service.read_policy(config).roles.caller(name).roles:
-            click.echo(
-                f"Warning: no role lists {name}, so the token can run nothing yet.", err=True
-            )
+        policy = service.read_policy(config)
     except ConfigError as error:
-        click.echo(f"Warning: cannot tell which roles {name} has: {error}", err=True)
+        return click.echo(f"Warning: cannot tell which roles {name} has: {error}", err=True)
+    caller = policy.caller(Identity(user=name))
+    if not caller.roles:
+        click.echo(f"Warning: no role lists {name}, so the token can run nothing yet.", err=True)
+    for other in sorted(set(wrappers) - policy.wrappers_for(caller).keys()):
+        click.echo(f"Warning: {name} may not run a wrapper named {other} yet.", err=True)
+    return None
+
+
+@token.command("list")
+@_config
+def list_tokens(config: Config) -> None:
+    """List the tokens, by their ids."""
+    rows = [
+        [
+            *(each.id, each.user, ",".join(each.wrappers or ["all"]), each.fault or "valid"),
+            *(
+                show.when(each.created_at),
+                show.when(each.expires_at) if each.expires_at else "never",
+            ),
+        ]
+        for each in _write(config, tokens.every)
+    ]
+    show.table([["ID", "USER", "WRAPPERS", "STATE", "CREATED", "EXPIRES"], *rows])
+
+
+@token.command()
+@_config
+@click.argument("token_id", metavar="[ID]", required=False)
+@click.option("--user", help="Revoke all of this user's tokens instead.")
+def revoke(config: Config, token_id: str | None, user: str | None) -> None:
+    """Revoke a token. The runs that it has submitted and that still wait are rejected."""
+    if (token_id is None) == (user is None):
+        raise click.UsageError("give either an id from `planrunner token list`, or --user")
+    wanted = user_name(token_id or user or "")
+
+    def write(conn: Connection) -> list[str]:
+        found = [each for each in tokens.every(conn) if wanted == (each.user if user else each.id)]
+        if not found:
+            raise PlanrunnerError("no token matches; `planrunner token list` shows their ids")
+        for each in found:
+            if not each.revoked_at:
+                tokens.revoke(conn, each, operator_name())
+        return [each.id for each in found]
+
+    click.echo(f"Revoked: {', '.join(_write(config, write))}")
+
+
+@commands.group()
+def key() -> None:
+    """Look after the key that seals parameters."""
+
+
+@key.command()
+@_config
+def rotate(config: Config) -> None:
+    """Seal every waiting run with a new key. The service may be running."""
+    count = _write(config, lambda conn: service.open_vault(config).rotate(conn, operator_name()))
+    click.echo(f"Rotated the key in {config.key_file}, and sealed {count} runs again.")
+
+
+def _write(config: Config, work: Callable[[Connection], Result]) -> Result:
+    async def write() -> Result:
+        async with service.database_on_host(config) as database:
+            return await database.write(work)
+
+    return asyncio.run(write())
 
 
 def _run(config: Config, *, api: bool, worker: bool) -> None:

@@ -17,13 +17,15 @@ _MODULES = {
     "logs": "runs",
     "cancel": "runs",
     "wrappers": "runs",
+    **dict.fromkeys(["login", "approve", "reject", "audit"], "people"),
     **dict.fromkeys(["freeze", "thaw", "freezes", "locks", "unlock"], "control"),
     "code": "code",
     "serve": "host",
     "api": "host",
     "worker": "host",
-    "check": "host",
     "token": "host",
+    "key": "host",
+    **dict.fromkeys(["check", "wrap", "can", "schema"], "author"),
     "demo": "demo",
 }
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from planrunner import service, wire
 from planrunner.config import Config
 from planrunner.logs import configure_logging
+from planrunner.model import Identity
 from planrunner.policy.roles import Caller, Right
 from planrunner.policy.rules import wrapper_files
 from planrunner.runs import freeze
@@ -49,9 +50,14 @@ class OnHost:
         return await freeze.list_freezes(self.database)
 
 
-def _operator() -> Caller:
+def operator_name() -> str:
     try:
         user = os.environ.get("SUDO_USER") or pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         user = f"uid {os.getuid()}"
-    return Caller(f"{user} on {socket.gethostname()}", frozenset(), frozenset({Right.FREEZE}))
+    return f"{user} on {socket.gethostname()}"
+
+
+def _operator() -> Caller:
+    name = operator_name()
+    return Caller(name, frozenset(), frozenset({Right.FREEZE}), Identity(user=name))

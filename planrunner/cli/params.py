@@ -10,8 +10,9 @@ import click
 from planrunner.errors import PlanrunnerError, quoted
 from planrunner.jsontext import MAX_BYTES, parse_json
 from planrunner.policy.conversion import from_text
-from planrunner.policy.type_parser import parse_type
-from planrunner.wire import ParamInfo
+from planrunner.policy.type_parser import Aliases, parse_type
+from planrunner.policy.types import PuppetType, Sensitive, takes_targets
+from planrunner.wire import WrapperInfo
 
 
 def read_json_params(source: str) -> dict[str, Any]:
@@ -21,12 +22,7 @@ def read_json_params(source: str) -> dict[str, Any]:
     if source == "-":
         data, what = sys.stdin.buffer.read(MAX_BYTES + 1), "standard input"
     elif source.startswith("@"):
-        what = source[1:]
-        try:
-            with Path(what).expanduser().open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise PlanrunnerError(f"cannot read {what}: {error.strerror}") from error
+        data, what = _read(source[1:]), source[1:]
     if len(data) > MAX_BYTES:
         raise PlanrunnerError(f"{what} is over the limit of 1 MiB")
     params = parse_json(data, what)
@@ -36,9 +32,12 @@ def read_json_params(source: str) -> dict[str, Any]:
 
 
 def add_pairs(
-    params: Mapping[str, Any], pairs: Sequence[str], declared: Mapping[str, ParamInfo]
+    params: Mapping[str, Any],
+    pairs: Sequence[str],
+    declared: Mapping[str, str],
+    aliases: Aliases | None,
 ) -> dict[str, Any]:
-    """Add each `key=value`, converted by its type. The service judges unknown names."""
+    """Add each `key=value`, converted by its declared type. The service judges unknown names."""
     result = dict(params)
     for number, pair in enumerate(pairs, 1):
         name, equals, text = pair.partition("=")
@@ -50,9 +49,46 @@ def add_pairs(
             )
         if name in result:
             raise PlanrunnerError(f"parameter {quoted(name)} is given twice")
-        info = declared.get(name)
-        result[name] = from_text(text, parse_type(info.type)) if info else text
-        if info and info.sensitive:
-            warning = f"others on this host can see {name} on the command line; use --params -"
+        expected = _type(declared.get(name, "String"), aliases)
+        if takes_targets(expected) and text.startswith("@"):  # no certname starts so
+            text = _read_text(text[1:])
+        result[name] = from_text(text, expected)
+        if isinstance(expected, Sensitive):
+            warning = f"others on this host can see {name} here; leave it out, or use --params -"
             click.echo(f"Warning: {warning}", err=True)
     return result
+
+
+def ask_for_secrets(params: Mapping[str, Any], wrapper: WrapperInfo) -> dict[str, Any]:
+    """On a terminal, ask for each secret that is needed and missing."""
+    result = dict(params)
+    for name, info in wrapper.params.items():
+        if info.sensitive and info.required and name not in result and sys.stdin.isatty():
+            text = click.prompt(name, hide_input=True, err=True)
+            result[name] = from_text(text, _type(info.type, wrapper.aliases.get))
+    return result
+
+
+def _type(source: str, aliases: Aliases | None) -> PuppetType:
+    try:
+        return parse_type(source, aliases)
+    except ValueError:  # the service will say what is wrong with it
+        return parse_type("String")
+
+
+def _read_text(name: str) -> str:
+    try:
+        return _read(name).decode("utf-8-sig")
+    except UnicodeError as error:
+        raise PlanrunnerError(f"{name} is not UTF-8 text; save it as UTF-8") from error
+
+
+def _read(name: str) -> bytes:
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise PlanrunnerError(f"cannot read {name}: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise PlanrunnerError(f"{name} is over the limit of 1 MiB")
+    return data

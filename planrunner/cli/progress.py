@@ -40,10 +40,12 @@ class Progress:
     def on_wait(self, run: Run) -> None:
         """Print each new reason for waiting. The position moves often, so it only updates."""
         wait = run.waiting_for
-        if run.state == self.state == State.QUEUED and wait and wait.kind != "turn":
-            self._status.update(Text(f"queued, at position {run.queue_position}"))
+        if run.state == self.state != State.RUNNING and wait and wait.kind != "turn":
+            self._status.update(Text(f"{run.state}, at position {run.queue_position or 1}"))
             if wait.detail != self._last_wait:
-                self._console.out(f"Waiting {show.wait(run)}", highlight=False)
+                self._console.out(
+                    f"Waiting{' ' if run.queue_position else ': '}{show.wait(run)}", highlight=False
+                )
             self._last_wait = wait.detail
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,7 +13,7 @@ from planrunner import wire
 from planrunner.cli import show
 from planrunner.cli.connection import client_command
 from planrunner.cli.exits import Exit
-from planrunner.cli.params import add_pairs, read_json_params
+from planrunner.cli.params import add_pairs, ask_for_secrets, read_json_params
 from planrunner.cli.progress import live_progress
 from planrunner.client import Client, ServiceError, UnreachableError
 from planrunner.model import Event, Run, State
@@ -59,9 +60,11 @@ async def run(
     """
     name = wrapper.strip().lower()
     values = {} if params is None else read_json_params(params)
-    if pairs:
-        declared = {info.name: info.params for info in (await client.wrappers()).items}
-        values = add_pairs(values, pairs, declared.get(name, {}))
+    if pairs or sys.stdin.isatty():
+        info = next((each for each in (await client.wrappers()).items if each.name == name), None)
+        declared = {key: param.type for key, param in info.params.items()} if info else {}
+        values = add_pairs(values, pairs, declared, info.aliases.get if info else None)
+        values = ask_for_secrets(values, info) if info else values
     request = wire.RunRequest(
         wrapper=name, params=values, environment=environment and environment.strip(), reason=reason
     )
@@ -81,7 +84,7 @@ async def _follow(client: Client, run_id: str, *, to_stderr: bool) -> Run:
         with live_progress(to_stderr=to_stderr) as progress:
 
             async def report_wait() -> None:
-                if progress.state == State.QUEUED:
+                if progress.state in (State.AWAITING_APPROVAL, State.QUEUED):
                     with suppress(UnreachableError, ServiceError):  # `follow` deals with those
                         progress.on_wait(await client.get(run_id))
 

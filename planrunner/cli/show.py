@@ -1,6 +1,7 @@
 """Runs, wrappers and environments as text. What plans and nodes say is never read as markup."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 
 from planrunner.duration import format_duration
 from planrunner.errors import some_of
-from planrunner.model import Environment, Lock, Outcome, Priority, Run, RunSummary
+from planrunner.model import AuditEntry, Environment, Lock, Outcome, Priority, Run, RunSummary
 from planrunner.printable import printable
 from planrunner.wire import FreezeList, WrapperInfo
 
@@ -66,13 +67,14 @@ def run_in_full(run: Run) -> None:
         "Reason": run.reason,
         "Code": f"{run.environment}, revision {run.revision}",
         "Parameters": json.dumps(run.params, ensure_ascii=False),
-        "Submitted": _when(run.created_at),
-        "Started": run.started_at and _when(run.started_at),
+        "Submitted": when(run.created_at),
+        "Started": run.started_at and when(run.started_at),
+        "Approved by": ", ".join(approval.user for approval in run.approvals),
         "Waiting": wait(run),
         "PE plan jobs": ", ".join(run.plan_jobs),
         "Cancel by": run.cancelled_by,
     }
-    _table([[f"{name}:", value] for name, value in facts.items() if value])
+    table([[f"{name}:", value] for name, value in facts.items() if value])
     for job in run.jobs:
         in_pe = f" (PE job {job.pe_job})" if job.pe_job else ""
         counts = node_counts(Counter(job.nodes.values()))
@@ -84,14 +86,14 @@ def runs(items: Iterable[RunSummary]) -> None:
     rows = [
         [
             *(run.id, run.state, run.wrapper, run.requester, run.environment),
-            *(_when(run.created_at), _duration(run), node_counts(run.node_counts)),
+            *(when(run.created_at), _duration(run), node_counts(run.node_counts)),
             wait(run),
         ]
         for run in items
     ]
     heading = ["RUN", "STATE", "WRAPPER", "REQUESTER", "ENVIRONMENT", "SUBMITTED", "TOOK", "NODES"]
     heading.append("WAITING" if any(row[-1] for row in rows) else "")
-    _table([heading, *rows] if rows else [["No runs."]])
+    table([heading, *rows] if rows else [["No runs."]])
 
 
 def wrappers(items: Sequence[WrapperInfo]) -> None:
@@ -99,20 +101,26 @@ def wrappers(items: Sequence[WrapperInfo]) -> None:
         click.echo("Your roles allow no wrapper.")
     for wrapper in items:
         _say(f"{wrapper.name}: {wrapper.description}" if wrapper.description else wrapper.name)
+        if wrapper.disabled:
+            _say(f"  Disabled: {wrapper.disabled}")
         rows = []
         for name, param in wrapper.params.items():
             need = "optional" if param.default is None else f"default {json.dumps(param.default)}"
             need = "required" if param.required else need
             rows.append([f"  {name}", param.type, need, param.description or ""])
-        _table(rows)
+        table(rows)
         most = f", {wrapper.max_nodes} at most" if wrapper.max_nodes else ""
         sharing = [
             f"; priority: {wrapper.priority}" * (wrapper.priority is not Priority.NORMAL),
             f"; {wrapper.max_concurrent} at once" * bool(wrapper.max_concurrent),
             "; exclusive" * wrapper.exclusive,
+            "; needs --reason" * wrapper.require_reason,
+            f"; approval by {wrapper.approvals_needed} of {wrapper.approver_role}"
+            * bool(wrapper.approvals_needed),
         ]
+        nodes = ", ".join(filter(None, [*wrapper.nodes, wrapper.nodes_query])) or "none"
         _say(
-            f"  (nodes: {', '.join(wrapper.nodes) or 'none'}{most};"
+            f"  (nodes: {nodes}{most};"
             f" environments: {', '.join(wrapper.environments)};"
             f" timeout: {format_duration(wrapper.timeout_seconds)}{''.join(sharing)})"
         )
@@ -122,20 +130,20 @@ def environments(items: Iterable[Environment]) -> None:
     rows = [
         [
             *(item.name, item.revision or "-", (item.commit or "-")[:12]),
-            _when(item.published_at) if item.published_at else "-",
+            when(item.published_at) if item.published_at else "-",
             "publishing" if item.publishing_since else item.error or "",
         ]
         for item in items
     ]
     heading = ["ENVIRONMENT", "REVISION", "COMMIT", "PUBLISHED", "NOTE"]
-    _table([heading, *rows] if rows else [["No environments."]])
+    table([heading, *rows] if rows else [["No environments."]])
 
 
 def freezes(listing: FreezeList) -> None:
     if listing.cancelled:
         click.echo(f"Cancelled: {some_of(listing.cancelled)}")
     for freeze in listing.items:
-        _say(f"{_when(freeze.created_at)}  {freeze.describe()}")
+        _say(f"{when(freeze.created_at)}  {freeze.describe()}")
     if listing.items:
         click.echo(f"Held until the thaw: {listing.running} running, {listing.queued} queued.")
     else:
@@ -144,11 +152,34 @@ def freezes(listing: FreezeList) -> None:
 
 def locks(items: Iterable[Lock]) -> None:
     rows = [
-        [lock.node, lock.run, lock.state, lock.wrapper, lock.requester, _when(lock.created_at)]
+        [lock.node, lock.run, lock.state, lock.wrapper, lock.requester, when(lock.created_at)]
         for lock in items
     ]
     heading = ["NODE", "RUN", "STATE", "WRAPPER", "REQUESTER", "SINCE"]
-    _table([heading, *rows] if rows else [["No locks."]])
+    table([heading, *rows] if rows else [["No locks."]])
+
+
+def audit_line(entry: AuditEntry, node: str | None) -> str:
+    """Word an entry on one line. Of a list of nodes, only the one that was asked about is shown."""
+    facts = {"run": entry.run, "wrapper": entry.wrapper, **entry.details}
+    if nodes := facts.pop("nodes", None):
+        names = [name for name in nodes if node in (None, name)]
+        facts["nodes"] = some_of(f"{n}:{nodes[n]}" if isinstance(nodes, dict) else n for n in names)
+    words = [
+        f"{name}={text if len(text) <= 200 else text[:200] + '...'}"
+        for name, value in facts.items()
+        if value and name != "wrapper_sha256" and (text := _word(value))
+    ]
+    return printable(
+        f"{when(entry.at)}  {entry.action}  {_word(entry.user or '-')}  {' '.join(words)}"
+    )
+
+
+def _word(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = ",".join(value)
+    plain = isinstance(value, str) and re.fullmatch(r"[\w.,:@/-]+", value)
+    return value if plain else json.dumps(value, ensure_ascii=False)
 
 
 def _error_details(details: Mapping[str, Any]) -> None:
@@ -170,7 +201,7 @@ def _member(value: Any, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
 
 
-def _table(rows: Sequence[Sequence[str]]) -> None:
+def table(rows: Sequence[Sequence[str]]) -> None:
     cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -181,7 +212,7 @@ def _say(text: str) -> None:
     click.echo(printable(text))
 
 
-def _when(moment: datetime) -> str:
+def when(moment: datetime) -> str:
     return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
 
 

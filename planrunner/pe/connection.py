@@ -58,6 +58,10 @@ class Connection:
         """
         return await self._request(self._fresh, url, body)
 
+    async def anonymous(self, url: str, body: object) -> Any:
+        """POST without our token."""
+        return await request(self._fresh, url, body)
+
     async def _request(self, session: aiohttp.ClientSession, url: str, body: object) -> Any:
         token = await self._tokens.current()
         try:

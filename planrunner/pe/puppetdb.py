@@ -1,9 +1,11 @@
 """PuppetDB's query API. Nothing here can write to it."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
 from planrunner.pe.connection import Connection
+from planrunner.pe.https import NoAnswerError, PeRefusedError
 
 
 @dataclass(frozen=True)
@@ -15,3 +17,13 @@ class PuppetDb:
         """Run a PQL or AST query, at the root if `entity` is empty. Raises PeError."""
         url = f"{self.url}/pdb/query/v4/{entity}".rstrip("/")
         return await self.connection.read_patiently(url, {"query": query})
+
+    async def certnames(self, query: str) -> list[str]:
+        """Run a query once, for a caller who is waiting. Raises PeError."""
+        asked = self.connection.read(f"{self.url}/pdb/query/v4", {"query": query}, express=True)
+        try:
+            return sorted({row["certname"].lower() for row in await asyncio.wait_for(asked, 20)})
+        except TimeoutError:
+            raise NoAnswerError("no answer from PuppetDB in 20 s") from None
+        except (KeyError, TypeError, AttributeError):
+            raise PeRefusedError(400, {"msg": "its rows have no certname"}) from None

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import aiohttp
 import structlog
-from yarl import URL
 
 from planrunner.config import OrchestratorConfig, RenewConfig
 from planrunner.pe.https import NotSentError, PeError, PeRefusedError, request
@@ -99,7 +98,7 @@ class TokenSource:
         version = found.st_ino, found.st_ctime_ns
         if version == self._refused_password:
             raise NotSentError(refusal)
-        base = renew.rbac_url or str(URL(self._config.url).with_port(4433))
+        base = self._config.rbac_base
         body = {
             "login": renew.login,
             "password": read_secret(renew.password_file),

@@ -1,7 +1,7 @@
 """Which queued runs may start, in which order, and what the others wait for."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -59,6 +59,8 @@ class Board:
     last_turn: Mapping[str, float]
     freezes: Sequence[Freeze]
     max_per_requester: int | None
+    unverified: Collection[str]
+    """Requesters whose rights cannot be checked now."""
     read_exclusive: Callable[[], Iterable[Waiting]]
     read_holders: Callable[[], Iterable[Holder]]
     """These two are called only if a question concerns an exclusive run."""
@@ -78,7 +80,7 @@ class Board:
                 for lane, line in lines.items()
                 if line
                 and room.fits(lane)
-                and not (self._freeze(lane) or self._limit(lane, wrappers, requesters))
+                and not (self._halt(lane) or self._limit(lane, wrappers, requesters))
             ]
             if not heads:
                 return [run.id for run in chosen]
@@ -88,7 +90,7 @@ class Board:
 
     def obstacle(self, lane: Lane, run_id: str | None = None) -> Wait | None:
         """Say what keeps a lane, or one run in it, from starting even if a worker has room."""
-        for_all = self._freeze(lane) or self._limit(lane, self.by_wrapper, self.by_requester)
+        for_all = self._halt(lane) or self._limit(lane, self.by_wrapper, self.by_requester)
         if for_all or run_id is None or not lane.exclusive:
             return for_all
         return self.contention.waits.get(run_id)
@@ -111,7 +113,10 @@ class Board:
     def _turn(self, lane: Lane, running: int) -> tuple[int, int, float, str]:
         return -lane.priority, running, self.last_turn.get(lane.requester, 0), lane.requester
 
-    def _freeze(self, lane: Lane) -> Wait | None:
+    def _halt(self, lane: Lane) -> Wait | None:
+        if lane.requester in self.unverified:
+            detail = "PE's RBAC cannot be asked whether its people still have their rights"
+            return Wait(kind="rbac", detail=detail)
         return frozen(self.freezes, lane.wrapper, lane.environment)
 
     def _limit(self, lane: Lane, wrappers: Counter[str], requesters: Counter[str]) -> Wait | None:
@@ -133,7 +138,7 @@ class Board:
         if not self.exclusive:
             return Contention({}, {})
         lanes = {run.lane: run for run in reversed(self.exclusive)}
-        cold = {lane for lane in lanes if self._freeze(lane)}
+        cold = {lane for lane in lanes if self._halt(lane)}
         limited = {lane for lane in lanes if self._limit(lane, self.by_wrapper, self.by_requester)}
         contenders = [
             Contender(

@@ -1,10 +1,12 @@
-"""The roles file, and the caller that it makes of a user's name."""
+"""The roles and people files, and the caller that they make of an identity."""
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Self
 
-from pydantic import Field, RootModel
+from pydantic import Field, RootModel, model_validator
 
+from planrunner.model import Identity
 from planrunner.yamlfile import Names, Section
 
 
@@ -24,16 +26,27 @@ class Role(Section):
 @dataclass(frozen=True)
 class Caller:
     user: str
+    """The person, whichever of their names the identity has."""
     roles: frozenset[str]
     rights: frozenset[Right]
+    identity: Identity
 
     @property
     def sees_all(self) -> bool:
         # Whoever may cancel any run has to be able to find it.
         return bool(self.rights & {Right.VIEW_ALL, Right.CANCEL_ANY})
 
-    def sees(self, requester: str) -> bool:
-        return self.sees_all or requester == self.user
+    @property
+    def approves_as(self) -> frozenset[str]:
+        return self.roles if self.identity.wrappers is None else frozenset()
+
+    def may_use(self, wrapper: str) -> bool:
+        """Tell whether the token, which may be for some wrappers only, covers this one."""
+        return self.identity.wrappers is None or wrapper in self.identity.wrappers
+
+    def sees(self, requester: str, wrapper: str, approver_role: str | None = None) -> bool:
+        own = requester == self.user and self.may_use(wrapper)
+        return own or self.sees_all or approver_role in self.approves_as
 
 
 def user_name(text: str) -> str:
@@ -41,10 +54,44 @@ def user_name(text: str) -> str:
     return text.strip().lower()
 
 
+class People(RootModel[dict[str, Names]]):
+    """Each person who has several names, with the other ones."""
+
+    @model_validator(mode="after")
+    def _each_name_is_one_persons(self) -> Self:
+        owners: dict[str, str] = {}
+        for person, others in self.root.items():
+            for name in map(user_name, [person, *others]):
+                if owners.setdefault(name, person) != person:
+                    raise ValueError(f"{name} is both {owners[name]} and {person}; keep one")
+        return self
+
+    def person(self, name: str) -> str:
+        for person, others in self.root.items():
+            if name in map(user_name, others):
+                return user_name(person)
+        return name
+
+
 class Roles(RootModel[dict[str, Role]]):
-    def caller(self, user: str) -> Caller:
-        held = {
-            name: role for name, role in self.root.items() if user in map(user_name, role.users)
-        }
-        rights = frozenset(right for role in held.values() for right in role.can)
-        return Caller(user, frozenset(held), rights)
+    @property
+    def use_pe(self) -> bool:
+        return any(role.pe_roles for role in self.root.values())
+
+    def grounds(self, identity: Identity, people: People) -> dict[str, str]:
+        """Map each role that an identity has to the rule that gives it."""
+        person, in_pe = people.person(identity.user), set(map(user_name, identity.pe_roles))
+        found = {}
+        for name, role in self.root.items():
+            if pe_role := next((r for r in role.pe_roles if user_name(r) in in_pe), None):
+                found[name] = f"its pe_roles lists {pe_role}"
+            if user := next((u for u in role.users if people.person(user_name(u)) == person), None):
+                found[name] = f"its users lists {user}"
+        return found
+
+    def caller(self, identity: Identity, people: People) -> Caller:
+        held = frozenset(self.grounds(identity, people))
+        rights = frozenset(right for name in held for right in self.root[name].can)
+        # A token for some wrappers is good for running those, and for nothing else.
+        rights = rights if identity.wrappers is None else frozenset()
+        return Caller(people.person(identity.user), held, rights, identity)

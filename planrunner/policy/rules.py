@@ -1,54 +1,88 @@
-"""All the roles and wrappers in `rbac_dir`."""
+"""All the roles, people and wrappers in `rbac_dir`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from planrunner import yamlfile
-from planrunner.errors import ConfigError, ForbiddenError, NotFoundError, quoted, suggest
-from planrunner.policy.roles import Caller, Roles
+from planrunner.errors import (
+    ConfigError,
+    ConflictError,
+    ForbiddenError,
+    NotFoundError,
+    quoted,
+    suggest,
+)
+from planrunner.model import Identity
+from planrunner.policy.roles import Caller, People, Roles
 from planrunner.policy.wrappers import NAME, Wrapper
 
 
 @dataclass(frozen=True)
 class Policy:
     roles: Roles
+    people: People
     wrappers: Mapping[str, Wrapper]
+    broken: Mapping[str, str] = field(default_factory=dict)
+    """Why each wrapper file that cannot be loaded cannot."""
+
+    def caller(self, identity: Identity) -> Caller:
+        return self.roles.caller(identity, self.people)
 
     def wrappers_for(self, caller: Caller) -> dict[str, Wrapper]:
         return {
             name: wrapper
             for name, wrapper in self.wrappers.items()
-            if caller.roles.intersection(wrapper.allow)
+            if caller.roles.intersection(wrapper.allow) and caller.may_use(name)
         }
 
     def wrapper_for(self, caller: Caller, name: str) -> Wrapper:
-        """Return a wrapper that the caller may run. Raises NotFoundError or ForbiddenError."""
+        """Return a wrapper that the caller may run. Raises RefusedError."""
         allowed = self.wrappers_for(caller)
         if name in allowed:
             return allowed[name]
-        if name in self.wrappers:
+        if name in self.broken and caller.roles and caller.may_use(name):
+            raise disabled(name, self.broken[name])
+        if name in self.wrappers or name in self.broken:
             message = f"{caller.user} has no role that may run the wrapper {quoted(name)}"
+            if not caller.may_use(name):
+                message = f"this token is not for the wrapper {quoted(name)}"
             raise ForbiddenError("wrapper-not-allowed", message)
         message = f"unknown wrapper {quoted(name)}; {suggest(name, allowed)}"
         raise NotFoundError("unknown-wrapper", message)
 
 
+def disabled(name: str, why: str) -> ConflictError:
+    return ConflictError("wrapper-disabled", f"the wrapper {quoted(name)} is disabled: {why}")
+
+
 def load_policy(rbac_dir: Path) -> Policy:
-    """Read the whole folder. Raises ConfigError, with one line for each fault."""
-    roles = yamlfile.load(rbac_dir / "roles.yaml", Roles)
+    """Read the whole folder. Raises ConfigError for any fault but one in a wrapper's file."""
+    return Policy(*load_roles(rbac_dir), *load_wrappers(rbac_dir))
+
+
+def load_roles(rbac_dir: Path) -> tuple[Roles, People]:
+    path = rbac_dir / "people.yaml"
+    people = yamlfile.load(path, People) if path.exists() else People({})
+    return yamlfile.load(rbac_dir / "roles.yaml", Roles), people
+
+
+def load_wrappers(rbac_dir: Path) -> tuple[dict[str, Wrapper], dict[str, str]]:
     wrappers: dict[str, Wrapper] = {}
-    faults = []
+    broken: dict[str, str] = {}
     for path in wrapper_files(rbac_dir):
         try:
-            if path.stem in wrappers:
+            if wrappers.pop(path.stem, None) or path.stem in broken:
                 raise ConfigError(f"{path}: another file has the name {path.stem}; keep one")
-            wrappers[path.stem] = _load_wrapper(path, roles)
+            if not NAME.fullmatch(path.stem):
+                raise ConfigError(
+                    f"{path}: the file's name is the wrapper's name; rename it to lower-case"
+                    " letters, digits and _, starting with a letter"
+                )
+            wrappers[path.stem] = yamlfile.load(path, Wrapper)
         except ConfigError as error:
-            faults.append(str(error))
-    if faults:
-        raise ConfigError("\n".join(faults))
-    return Policy(roles, wrappers)
+            broken[path.stem] = str(error)
+    return wrappers, broken
 
 
 def wrapper_files(rbac_dir: Path) -> list[Path]:
@@ -59,18 +93,3 @@ def wrapper_files(rbac_dir: Path) -> list[Path]:
         mend = "make it a readable folder with one YAML file for each wrapper"
         raise ConfigError(f"{folder}: cannot list it: {error.strerror}; {mend}") from error
     return [p for p in paths if p.suffix.lower() in (".yaml", ".yml") and p.name[0] != "."]
-
-
-def _load_wrapper(path: Path, roles: Roles) -> Wrapper:
-    if not NAME.fullmatch(path.stem):
-        raise ConfigError(
-            f"{path}: the file's name is the wrapper's name; rename it to lower-case letters,"
-            " digits and _, starting with a letter"
-        )
-    wrapper = yamlfile.load(path, Wrapper)
-    for role in wrapper.allow:
-        if role not in roles.root:
-            raise ConfigError(
-                f"{path}: allow: roles.yaml has no role {quoted(role)}; {suggest(role, roles.root)}"
-            )
-    return wrapper

@@ -1,6 +1,6 @@
 """Which nodes a run may touch, and with which tasks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 from planrunner.errors import ForbiddenError, quoted, some_of
@@ -11,17 +11,27 @@ from planrunner.policy.targets import is_certname
 _OPEN_ENDED = ("bolt_shim", "apply_helpers")
 
 
+def is_protected(node: str, protected: Iterable[str]) -> bool:
+    return any(fnmatchcase(node.rstrip("."), pattern) for pattern in protected)
+
+
 def require_nodes(terms: Terms, nodes: Collection[str], touched: Collection[str] = ()) -> None:
     """Raise ForbiddenError unless a run that has `touched` some nodes may touch `nodes` too."""
+    queried, patterns = set(terms.queried_nodes), terms.node_patterns
     outside = [
-        quoted(node)
+        node
         for node in nodes
-        if not (is_certname(node) and any(fnmatchcase(node, p) for p in terms.node_patterns))
+        if not (
+            is_certname(node) and (node in queried or any(fnmatchcase(node, p) for p in patterns))
+        )
     ]
     if outside:
-        allowed = some_of(terms.node_patterns) or "no nodes, since it has no nodes.match"
-        message = f"the wrapper may not touch {some_of(outside)}; it allows {allowed}"
-        raise ForbiddenError("node-not-allowed", message)
+        ways = [*patterns, *([f"the {len(queried)} of its query"] if queried else [])]
+        allowed = some_of(ways) or "no nodes, since it has no nodes.match"
+        raise _refusal("node-not-allowed", outside, f"it allows {allowed}")
+    if guarded := [n for n in nodes if n not in patterns and is_protected(n, terms.protected)]:
+        why = "a protected node has to be in its nodes.match by exact name"
+        raise _refusal("node-protected", guarded, why)
     if terms.max_nodes is not None and (count := len({*nodes, *touched})) > terms.max_nodes:
         message = f"the run would touch {count} nodes; the wrapper allows {terms.max_nodes}"
         raise ForbiddenError("too-many-nodes", message)
@@ -36,3 +46,9 @@ def require_task(terms: Terms, task: str) -> None:
     if not allowed:
         message = f"the wrapper may not send the task {quoted(task)} unless its `tasks` lists it"
         raise ForbiddenError("task-not-allowed", message)
+
+
+def _refusal(code: str, nodes: list[str], why: str) -> ForbiddenError:
+    error = ForbiddenError(code, f"the wrapper may not touch {some_of(map(quoted, nodes))}; {why}")
+    error.nodes = list(filter(is_certname, nodes[:100]))
+    return error

@@ -19,6 +19,10 @@ class Targets(list[str]):
     """A checked list of certnames. The class marks it among a run's other values."""
 
 
+class Node(str):
+    """One checked certname, for a plan that takes no list."""
+
+
 def is_certname(name: str) -> bool:
     return _CERTNAME.fullmatch(name) is not None
 
@@ -51,6 +55,8 @@ def named_nodes(value: Any) -> Iterator[str]:
     """Yield the certnames of every `Targets` in a checked value."""
     if isinstance(value, Targets):
         yield from value
+    elif isinstance(value, Node):
+        yield str(value)
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from named_nodes(item)
@@ -62,4 +68,12 @@ def leaves_pcp(value: Any) -> bool:
     Bolt reads `localhost` and `local://x` as the service's own host, even from a plain String.
     """
     texts = (leaf for leaf in leaves(value, keys=True) if isinstance(leaf, str))
-    return any(map(_OTHER_TRANSPORT.search, texts))
+    return any(map(_OTHER_TRANSPORT.search, texts)) or _configures_a_target(value)
+
+
+def _configures_a_target(value: Any) -> bool:
+    """A plan that hands a Hash to Target.new or set_config lets it choose the transport."""
+    if isinstance(value, dict):
+        chooses = value.get("transport", "pcp") != "pcp" or "service-url" in value
+        return chooses or any(map(_configures_a_target, value.values()))
+    return isinstance(value, list) and any(map(_configures_a_target, value))

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import lark
@@ -15,20 +15,31 @@ from planrunner.policy import types
 from planrunner.policy.types import ANY, UNDEF, PuppetType, Range
 
 _GRAMMAR = r"""
-    type: NAME ("[" _value ("," _value)* ","? "]")?
-    hash: "{" (_value "=>" _value ("," _value "=>" _value)* ","?)? "}"
+    type: NAME ("[" (_value ("," _value)* ","? | bare_hash) "]")?
+    hash: "{" _pairs? "}"
+    bare_hash: _pairs
+    _pairs: _value "=>" _value ("," _value "=>" _value)* ","?
     _value: type | hash | WORD | STRING | REGEX | NUMBER
 
     NAME: /[A-Z]\w*(::[A-Z]\w*)*/
     WORD: /[a-z_]([\w-]*\w)?(::[a-z_]\w*)*/
     STRING: /'(\\.|[^'\\])*'/s | /"(\\["\\]|[^"\\$])*"/
-    REGEX: /\/(\\.|[^\/\\])*\//
+    REGEX: /\/(?!\*)(\\.|[^\/\\])*\//
     NUMBER: /-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?/
     %ignore /\s+/
     %ignore /#[^\n]*/
+    %ignore /\/\*.*?\*\//s
 """
 # Where Ruby's expressions and RE2's spell one thing differently, or differ silently.
 _RUBY_ONLY = re.compile(r"\\.|\(\?[a-z-]+[:)]|&&|\{,\d+\}", re.DOTALL)
+_NOT_JSON = {
+    *("ApplyResult", "Binary", "Callable", "ContainerResult", "Deferred", "Error", "Future"),
+    *("Regexp", "Resource", "ResourceInstance", "Result", "ResultSet", "SemVer", "SemVerRange"),
+    *("Target", "Timespan", "Timestamp", "Type", "URI"),
+}
+
+Aliases = Callable[[str], str | None]
+"""Gives the expression that an alias stands for."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +56,23 @@ def _parser() -> lark.Lark:
     return lark.Lark(_GRAMMAR, start="type", parser="lalr")
 
 
-def parse_type(source: str) -> PuppetType:
-    """Build the check for a type expression, or raise ValueError saying what is wrong with it."""
+@lru_cache(maxsize=4096)
+def parse_type(source: str, aliases: Aliases | None = None) -> PuppetType:
+    """Build the check for a type expression, or raise ValueError saying what is wrong with it.
+
+    Without `aliases`, a name such as Stdlib::Port is left unresolved, and accepts nothing.
+    """
+    return _Builder(aliases).build(_parse(source, outermost=True))
+
+
+def alias_sources(source: str, aliases: Aliases) -> dict[str, str]:
+    """Return the definition of every alias that an expression needs. Raises ValueError."""
+    builder = _Builder(aliases)
+    builder.build(_parse(source, outermost=True))
+    return builder.sources
+
+
+def _parse(source: str, *, outermost: bool) -> lark.ParseTree:
     try:
         tree = _parser().parse(source)
     except lark.UnexpectedInput as error:
@@ -54,33 +80,62 @@ def parse_type(source: str) -> PuppetType:
             f"cannot read this Puppet type at column {error.column};"
             " types look like String, Integer[1, 5] or Enum[a, b]"
         ) from None
-    if any(inner is not tree and inner.children[0] == "Sensitive" for inner in _types(tree)):
+    inner = (each for each in tree.find_data("type") if not (outermost and each is tree))
+    if any(each.children[0] == "Sensitive" for each in inner):
         raise ValueError("Bolt wraps only a plain Sensitive[T]; make Sensitive the outermost type")
-    return _build(tree)
+    return tree
 
 
-def _types(tree: lark.ParseTree) -> list[lark.ParseTree]:
-    return list(tree.find_data("type"))
+class _Builder:
+    def __init__(self, aliases: Aliases | None) -> None:
+        self.sources: dict[str, str] = {}
+        self._aliases = aliases
+        self._seen: dict[str, types.Alias] = {}
 
+    def build(self, tree: lark.ParseTree) -> PuppetType:
+        name, arguments = str(tree.children[0]), tree.children[1:]
+        if name in _NOT_JSON:
+            return types.Never(name)
+        if name not in _BUILDERS and "::" not in name:
+            raise ValueError(f"unknown type {name}; {suggest(name, _BUILDERS)}")
+        try:
+            if name in _BUILDERS:
+                return _BUILDERS[name]([self._value(argument) for argument in arguments])
+            _need(not arguments)
+        except _ArgumentsError:
+            raise ValueError(f"{name} does not take these arguments") from None
+        return self._alias(name)
 
-def _build(tree: lark.ParseTree) -> PuppetType:
-    name, *arguments = tree.children
-    builder = _BUILDERS.get(str(name))
-    if builder is None:
-        alias = "::" in str(name)
-        mend = "write out the type that it stands for" if alias else suggest(str(name), _BUILDERS)
-        raise ValueError(f"unknown type {name}; {mend}")
-    try:
-        return builder([_value(argument) for argument in arguments])
-    except _ArgumentsError:
-        raise ValueError(f"{name} does not take these arguments") from None
+    def _alias(self, name: str) -> PuppetType:
+        if known := self._seen.get(name.lower()):
+            return known.meaning or known
+        alias = self._seen[name.lower()] = types.Alias(name)
+        if self._aliases is None:
+            return alias
+        if (source := self._aliases(name)) is None:
+            raise ValueError(f"no module has the type {name}; add its module, or write it out")
+        self.sources[name] = source
+        try:
+            meaning = self.build(_parse(source, outermost=False))
+        except ValueError as error:
+            raise ValueError(f"in {name}: {error}") from None
+        if any(
+            isinstance(option, types.Alias) and option is alias for option in meaning.alternatives()
+        ):
+            raise ValueError(f"the type {name} is defined as itself")
+        alias.meaning = meaning
+        return meaning
 
-
-def _value(node: lark.ParseTree | lark.Token) -> Any:
-    if isinstance(node, lark.Tree):
+    def _value(self, node: lark.ParseTree | lark.Token) -> Any:
+        if not isinstance(node, lark.Tree):
+            return _literal(node)
         if node.data == "type":
-            return _build(node)
-        return list(zip(node.children[::2], map(_value, node.children[1::2]), strict=True))
+            return self.build(node)
+        return list(zip(node.children[::2], map(self._value, node.children[1::2]), strict=True))
+
+
+def _literal(node: Any) -> Any:
+    _need(isinstance(node, lark.Token))
     if node.type == "STRING":
         return re.sub(rf"\\([\\{node[0]}])", r"\1", node[1:-1])
     if node.type == "REGEX":
@@ -131,7 +186,14 @@ def _enum(choices: list[Any]) -> PuppetType:
 
 def _variant(options: list[Any]) -> PuppetType:
     _need(options)
-    return types.Variant(tuple(map(_type, options)))
+    variant = types.Variant(tuple(map(_type, options)))
+    flat = variant.alternatives()
+    if types.Never("Target") not in flat:
+        return variant
+    # Whatever may be a Target names nodes, so a caller gets only certnames.
+    sizes = [option.size.high for option in flat if isinstance(option, types.Array)]
+    targets = types.TargetSpec(max(sizes, default=1), as_list=bool(sizes))
+    return types.Variant((UNDEF, targets)) if UNDEF in flat else targets
 
 
 def _pattern(arguments: list[Any]) -> PuppetType:
@@ -183,7 +245,7 @@ def _struct(arguments: list[Any]) -> PuppetType:
         if isinstance(key, lark.Tree):  # Optional[name] or NotUndef[name]
             _need(len(key.children) == 2 and key.children[0] in ("Optional", "NotUndef"))
             marker, key = key.children
-        name = _value(key)
+        name = _literal(key)
         _need(isinstance(name, str))
         members[name] = _type(value)
         if marker == "NotUndef" or (marker is None and not members[name].accepts(None)):
@@ -206,6 +268,7 @@ _BUILDERS: Mapping[str, Callable[[list[Any]], PuppetType]] = {
     "Numeric": _bare(types.Number((int, float), Range())),
     "Optional": lambda inner: types.Variant((UNDEF, _inner(inner))),
     "Pattern": _pattern,
+    "RichData": _bare(ANY),
     "Scalar": _bare(_SCALAR),
     "ScalarData": _bare(_SCALAR),
     "Sensitive": lambda inner: types.Sensitive(_inner(inner)),

@@ -5,12 +5,12 @@ A mismatch never quotes the value, which may be a secret.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from planrunner.errors import PlanrunnerError, quoted, some_of, suggest
-from planrunner.policy.targets import parse_targets
+from planrunner.policy.targets import Node, parse_targets
 
 _KINDS = {
     type(None): "undef",
@@ -43,6 +43,10 @@ class PuppetType(ABC):
         """Return the types that a value may be, with Optional, Variant and the like peeled off."""
         return [self]
 
+    def kinds(self) -> set[type]:
+        """Return the kinds of JSON value that may be of this type."""
+        return {kind for option in self.alternatives() for kind in _kinds_of(option)}
+
 
 @dataclass(frozen=True)
 class Range:
@@ -73,20 +77,20 @@ def _inside(where: str, expected: PuppetType, value: Any) -> Any:
 class Kind(PuppetType):
     """Any value of some JSON kinds: Any, Data, Scalar, Boolean and Undef."""
 
-    kinds: tuple[type, ...] = tuple(_KINDS)
+    allowed: tuple[type, ...] = tuple(_KINDS)
 
     def check(self, value: Any) -> Any:
-        _require(value, *self.kinds)
+        _require(value, *self.allowed)
         return value
 
 
 @dataclass(frozen=True)
 class Number(PuppetType):
-    kinds: tuple[type, ...]
+    allowed: tuple[type, ...]
     range: Range
 
     def check(self, value: Any) -> Any:
-        _require(value, *self.kinds)
+        _require(value, *self.allowed)
         if isinstance(value, int):
             Range(-(2**63), 2**63 - 1).require(value, "a value")
         self.range.require(value, "a value")
@@ -228,13 +232,72 @@ class Sensitive(PuppetType):
 
 @dataclass(frozen=True)
 class TargetSpec(PuppetType):
-    """Narrower than Bolt's: only certnames, which the plan gets as a list."""
+    """Narrower than Bolt's: only certnames, which the plan gets as a list if it can take one."""
+
+    most: float = math.inf
+    as_list: bool = True
 
     def check(self, value: Any) -> Any:
         try:
-            return parse_targets(value)
+            targets = parse_targets(value)
         except ValueError as error:
             raise MismatchError(str(error)) from None
+        Range(high=self.most).require(len(targets), "a number of nodes")
+        return targets if self.as_list else Node(targets[0])
+
+
+@dataclass(frozen=True)
+class Never(PuppetType):
+    """A type that no JSON value is, such as Target or ResultSet."""
+
+    name: str
+
+    def check(self, value: Any) -> Any:
+        raise MismatchError(f"expects a {self.name}, which only a plan can make")
+
+
+@dataclass(eq=False)
+class Alias(PuppetType):
+    """An alias within itself, or one that is not resolved yet."""
+
+    name: str
+    meaning: PuppetType | None = None
+
+    def check(self, value: Any) -> Any:
+        if self.meaning is None:
+            raise MismatchError(f"cannot be checked without the definition of {self.name}")
+        return self.meaning.check(value)
+
+
+def within(outer: PuppetType) -> Iterator[PuppetType]:
+    """Yield a type, and every type inside it."""
+    yield outer
+    for part in () if isinstance(outer, Alias) else vars(outer).values():
+        parts = part.values() if isinstance(part, dict) else part if type(part) is tuple else [part]
+        for inner in parts:
+            if isinstance(inner, PuppetType):
+                yield from within(inner)
+
+
+def takes_targets(expected: PuppetType) -> bool:
+    return any(isinstance(option, TargetSpec) for option in expected.alternatives())
+
+
+def _kinds_of(option: PuppetType) -> Sequence[type]:
+    match option:
+        case Kind(allowed) | Number(allowed):
+            return allowed
+        case String() | Enum() | Pattern():
+            return [str]
+        case Array():
+            return [list]
+        case Hash() | Struct():
+            return [dict]
+        case TargetSpec():
+            return [str, list]
+        case Never():
+            return []
+    return list(_KINDS)
 
 
 ANY = Kind()

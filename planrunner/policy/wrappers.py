@@ -1,5 +1,7 @@
 """The wrapper file: one plan, and who may run it, with what, and where."""
 
+import hashlib
+import json
 import re
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -12,7 +14,7 @@ from planrunner.duration import Duration
 from planrunner.model import Priority, Terms
 from planrunner.policy.targets import parse_targets
 from planrunner.policy.type_parser import parse_type
-from planrunner.policy.types import MismatchError, PuppetType, Sensitive
+from planrunner.policy.types import Alias, MismatchError, PuppetType, Sensitive, within
 from planrunner.yamlfile import Count, Names, Section
 
 NAME = re.compile(r"[a-z][a-z0-9_]*")
@@ -27,7 +29,7 @@ def _param_name(name: str) -> str:
     return name
 
 
-def _qualified_name(name: str) -> str:
+def qualified_name(name: str) -> str:
     if not all(map(NAME.fullmatch, name.split("::"))):
         raise ValueError("write a lower-case Puppet name, such as ops::restart_service")
     return name
@@ -50,7 +52,7 @@ class Param(Section):
     @model_validator(mode="after")
     def _default_fits(self) -> Self:
         try:
-            if self.has_default:
+            if self.has_default and not self.uses_aliases:
                 self.puppet_type.check(self.default)
         except MismatchError as error:
             raise ValueError(f"its default {error}; change the default or the type") from None
@@ -65,8 +67,8 @@ class Param(Section):
         return "default" in self.model_fields_set
 
     @property
-    def required(self) -> bool:
-        return not self.has_default and not self.puppet_type.accepts(None)
+    def uses_aliases(self) -> bool:
+        return any(isinstance(each, Alias) for each in within(self.puppet_type))
 
     @property
     def sensitive(self) -> bool:
@@ -75,19 +77,34 @@ class Param(Section):
 
 class Nodes(Section):
     match: Names = Field(default_factory=list)
+    query: Annotated[str, Field(min_length=1)] | None = None
+    into: ParamName | None = None
     max: Count | None = None
+
+    @model_validator(mode="after")
+    def _into_has_a_query(self) -> Self:
+        if self.into and not self.query:
+            raise ValueError("into hands the plan the nodes of a query; add query")
+        return self
+
+
+class ApprovalRule(Section):
+    role: str
+    count: Count = 1
 
 
 class Wrapper(Section):
-    plan: Annotated[str, AfterValidator(_qualified_name)]
+    plan: Annotated[str, AfterValidator(qualified_name)]
     description: str | None = None
     allow: Names = Field(default_factory=list)
     environments: Names = Field(default=["production"], min_length=1)
     params: dict[ParamName, Param] = Field(default_factory=dict)
     fixed: dict[ParamName, JsonValue] = Field(default_factory=dict)
-    nodes: Nodes = Nodes()
+    nodes: Nodes = Field(default_factory=Nodes)
     tasks: Names | None = None
     timeout: Duration = 3600
+    require_reason: bool = False
+    approval: ApprovalRule | None = None
     queue_timeout: Duration | None = None
     priority: Priority = Priority.NORMAL
     max_concurrent: Count | None = None
@@ -95,7 +112,7 @@ class Wrapper(Section):
     on_drift: Literal["warn", "fail"] = "warn"
     console: bool = False
 
-    @field_validator("params", "fixed", mode="before")
+    @field_validator("params", "fixed", "approval", mode="before")
     @classmethod
     def _bare_heading_is_empty(cls, value: object) -> object:
         return {} if value is None else value
@@ -110,7 +127,20 @@ class Wrapper(Section):
     def _fixed_is_not_the_callers(self) -> Self:
         if both := sorted(self.params.keys() & self.fixed.keys()):
             raise ValueError(f"{both[0]} is under both params and fixed; keep one")
+        if self.nodes.into in (*self.params, *self.fixed):
+            raise ValueError(f"{self.nodes.into} is also nodes.into; keep one")
         return self
+
+    @cached_property
+    def digest(self) -> str:
+        """Hash what the file says. Comments, layout and spelled-out defaults do not count."""
+        content = self.model_dump(mode="json", exclude_defaults=True)
+        content["defaults"] = sorted(name for name, p in self.params.items() if p.has_default)
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def uses_aliases(self) -> bool:
+        return any(param.uses_aliases for param in self.params.values())
 
     @property
     def default_environment(self) -> str:

@@ -38,7 +38,7 @@ def cancelled_by(user: str) -> Verdict:
 
 
 def _cancel(conn: Connection, caller: Caller, run_id: str, force: bool) -> Run:
-    requester, state = visible(conn, caller, run_id)
+    requester, _, _, state = visible(conn, caller, run_id)
     if requester != caller.user and Right.CANCEL_ANY not in caller.rights:
         message = f"the run is {requester}'s, and {caller.user} has no role that can cancel_any"
         raise ForbiddenError("cancel-not-allowed", message)
@@ -50,5 +50,5 @@ def _cancel(conn: Connection, caller: Caller, run_id: str, force: bool) -> Run:
             hint = "; a forced cancel would end its tasks that still run" * busy
             raise ConflictError("run-ended", f"run {run_id} has already ended as {state}{hint}")
     if force:
-        queue.request_force(conn, run_id)
+        queue.request_force(conn, run_id, caller.user)
     return history.get(conn, run_id)

@@ -1,17 +1,52 @@
 """What every use case works with."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from planrunner.config import CodeConfig, LimitsConfig
+from planrunner.code.revisions import Revisions
+from planrunner.config import CodeConfig, Config, LimitsConfig
+from planrunner.pe.puppetdb import PuppetDb
+from planrunner.pe.rbac import Rbac
 from planrunner.policy.rules import Policy
+from planrunner.ratelimit import RateLimit
+from planrunner.runs.reloading import PolicySource
 from planrunner.store.database import Database
 from planrunner.store.vault import Vault
 
 
+class Rates:
+    def __init__(self, limits: LimitsConfig) -> None:
+        self.submits = RateLimit(limits.submits_per_minute, "submits")
+        self.refusals = RateLimit(limits.refusals_per_minute, "refused requests")
+        self.logins = RateLimit(limits.failed_logins_per_minute, "failed logins")
+        self.good_tokens: dict[bytes, None] = {}
+        """Hashes of the PE tokens that were lately valid, oldest first."""
+
+
 @dataclass(frozen=True)
 class Context:
+    config: Config
     database: Database
-    policy: Policy
+    policies: PolicySource
     vault: Vault
-    code: CodeConfig
-    limits: LimitsConfig
+    revisions: Revisions
+    protected: list[str]
+    """Globs for the nodes that only an exact name may allow."""
+    rbac: Rbac | None
+    puppetdb: PuppetDb | None
+
+    @property
+    def policy(self) -> Policy:
+        return self.policies.current
+
+    @property
+    def code(self) -> CodeConfig:
+        return self.config.code
+
+    @property
+    def limits(self) -> LimitsConfig:
+        return self.config.limits
+
+    @cached_property
+    def rates(self) -> Rates:
+        return Rates(self.limits)

@@ -10,7 +10,7 @@ from planrunner.model import Freeze, State
 from planrunner.policy.admission import frozen
 from planrunner.policy.roles import Caller, Right
 from planrunner.runs.cancel import order_cancel
-from planrunner.store import environments, freezes, queue
+from planrunner.store import audit, environments, freezes, queue
 from planrunner.store.database import Database
 from planrunner.wire import FreezeList, FreezeRequest, ThawRequest
 
@@ -28,6 +28,7 @@ async def freeze(
         known = {*environments.known(conn), *(run.environment for run in runs)}
         _require_known("environment", request.environment, known)
         freezes.add(conn, request.wrapper, request.environment, request.reason, caller.user)
+        audit.append(conn, "freeze", caller.user, request.model_dump(), wrapper=request.wrapper)
         ours = _with_scope(freezes.current(conn), request)
         return _listing(conn, _cancel(conn, caller, ours) if request.cancel else [])
 
@@ -48,6 +49,7 @@ async def thaw(database: Database, caller: Caller, request: ThawRequest) -> Free
             message = f"no freeze has that scope, so name its own or thaw all: {others}"
             raise ConflictError("no-such-freeze", message)
         freezes.remove(conn, lifted)
+        audit.append(conn, "thaw", caller.user, request.model_dump(), wrapper=request.wrapper)
         return _listing(conn, _cancel(conn, caller, lifted) if request.cancel else [])
 
     _require_right(caller)

@@ -8,6 +8,7 @@ from planrunner import metrics
 from planrunner.errors import UnavailableError
 from planrunner.model import State
 from planrunner.runs.context import Context
+from planrunner.runs.fitness import count_disabled
 from planrunner.store import environments, history, tallies, uptime, workers
 
 
@@ -28,10 +29,11 @@ async def require_ready(context: Context) -> None:
 
 
 async def render_metrics(context: Context) -> bytes:
-    return metrics.render(await context.database.read(_figures), context.policy.wrappers)
+    policy, figures = context.policy, await context.database.read(_figures, context)
+    return metrics.render(figures, {*policy.wrappers, *policy.broken})
 
 
-def _figures(conn: Connection) -> metrics.Figures:
+def _figures(conn: Connection, context: Context) -> metrics.Figures:
     queued = history.backlog(conn, State.QUEUED)
     return metrics.Figures(
         running=history.backlog(conn, State.RUNNING).size,
@@ -39,4 +41,6 @@ def _figures(conn: Connection) -> metrics.Figures:
         oldest_queued=0 if queued.oldest is None else time.time() - queued.oldest,
         workers=len(workers.living(conn)),
         tallies=tallies.totals(conn),
+        disabled=count_disabled(conn, context),
+        policy_faults=len(context.policies.faults),
     )

@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 from planrunner.errors import ConflictError, ForbiddenError, NotFoundError, quoted, some_of
 from planrunner.policy.roles import Caller, Right
 from planrunner.runs.context import Context
-from planrunner.store import events, locks
+from planrunner.store import audit, events, locks
 from planrunner.wire import LockList, UnlockRequest
 
 log = structlog.get_logger()
@@ -14,7 +14,7 @@ log = structlog.get_logger()
 
 async def list_locks(context: Context, caller: Caller) -> LockList:
     held = await context.database.read(locks.held)
-    return LockList(items=[lock for lock in held if caller.sees(lock.requester)])
+    return LockList(items=[lock for lock in held if caller.sees(lock.requester, lock.wrapper)])
 
 
 async def unlock(context: Context, caller: Caller, request: UnlockRequest) -> LockList:
@@ -28,6 +28,8 @@ async def unlock(context: Context, caller: Caller, request: UnlockRequest) -> Lo
             if not lock.state.final:
                 raise ConflictError("lock-in-use", f"{lock.describe()}; cancel that run first")
         locks.release(conn, names)
+        details = {"nodes": sorted(names), "reason": request.reason}
+        audit.append(conn, "unlock", caller.user, details, nodes=names)
         for run_id in {lock.run for lock in released}:
             nodes = some_of((lock.node for lock in released if lock.run == run_id), 20)
             why = f": {' '.join(request.reason.split())}" if request.reason else ""

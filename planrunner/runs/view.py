@@ -7,13 +7,11 @@ from sqlalchemy import Connection
 
 from planrunner.errors import NotFoundError, quoted
 from planrunner.model import Event, Run, State
-from planrunner.policy.masking import MASK
 from planrunner.policy.roles import Caller
-from planrunner.policy.wrappers import Param, Wrapper
 from planrunner.runs.context import Context
 from planrunner.runs.waiting import Explainer
 from planrunner.store import events, history
-from planrunner.wire import ParamInfo, RunPage, RunQuery, WrapperInfo
+from planrunner.wire import RunPage, RunQuery
 
 _FOLLOW_PAUSE = 0.2
 
@@ -21,7 +19,7 @@ _FOLLOW_PAUSE = 0.2
 def visible(conn: Connection, caller: Caller, run_id: str) -> history.Standing:
     """Return where a run stands. To a caller who may not see it, it does not exist."""
     standing = history.standing(conn, run_id)
-    if standing is None or not caller.sees(standing.requester):
+    if standing is None or not caller.sees(*standing[:3]):
         raise NotFoundError("unknown-run", f"there is no run {quoted(run_id)} that you may see")
     return standing
 
@@ -36,7 +34,7 @@ async def get_run(context: Context, caller: Caller, run_id: str) -> Run:
 
 async def list_runs(context: Context, caller: Caller, query: RunQuery) -> RunPage:
     def read(conn: Connection) -> RunPage:
-        page = history.page(conn, query, None if caller.sees_all else caller.user)
+        page = history.page(conn, query, caller)
         items = list(map(Explainer(conn, context.limits).explained, page.items))
         return page.model_copy(update={"items": items})
 
@@ -66,32 +64,3 @@ async def open_events(
                 await asyncio.sleep(_FOLLOW_PAUSE)
 
     return pages(after)
-
-
-def list_wrappers(context: Context, caller: Caller) -> list[WrapperInfo]:
-    return [_wrapper_info(*pair) for pair in context.policy.wrappers_for(caller).items()]
-
-
-def _wrapper_info(name: str, wrapper: Wrapper) -> WrapperInfo:
-    return WrapperInfo(
-        name=name,
-        description=wrapper.description,
-        environments=wrapper.environments,
-        params={key: _param_info(param) for key, param in wrapper.params.items()},
-        nodes=wrapper.nodes.match,
-        max_nodes=wrapper.nodes.max,
-        timeout_seconds=wrapper.timeout,
-        priority=wrapper.priority,
-        max_concurrent=wrapper.max_concurrent,
-        exclusive=wrapper.exclusive,
-    )
-
-
-def _param_info(param: Param) -> ParamInfo:
-    return ParamInfo(
-        type=param.type,
-        description=param.description,
-        required=param.required,
-        sensitive=param.sensitive,
-        default=MASK if param.sensitive and param.has_default else param.default,
-    )

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from planrunner.config import LimitsConfig
 from planrunner.model import Freeze, Run, RunError, RunSummary, State, Verdict, Wait
 from planrunner.policy.admission import Board, Lane, Room, frozen
-from planrunner.store import board, freezes, history, queue, workers
+from planrunner.store import approvals, board, freezes, history, queue, workers
 from planrunner.store.database import Database
 
 log = structlog.get_logger()
@@ -33,6 +33,10 @@ class Explainer:
         if run.state is State.RUNNING:
             wait = frozen(self._freezes, run.wrapper, run.environment)
             return run.model_copy(update={"waiting_for": wait})
+        if run.state is State.AWAITING_APPROVAL:
+            missing = run.approvals_needed - len(approvals.of_run(self._conn, run.id))
+            detail = f"{missing} more of the role {run.approver_role} must approve it"
+            return run.model_copy(update={"waiting_for": Wait(kind="approval", detail=detail)})
         if run.state is not State.QUEUED:
             return run
         lane, own_ahead = board.locate(self._conn, run.id)

@@ -26,6 +26,7 @@ class Faults(BaseModel):
     disconnected_nodes: list[str] = []
     outage: bool = False
     """Every request gets a proxy's 503 page, while jobs run on."""
+    rbac_outage: bool = False
     lose_job_replies: bool = False
     """A new job is taken, and its reply is lost."""
     token_expired: bool = False

@@ -1,8 +1,10 @@
-"""The PE simulator's users and tokens."""
+"""The PE simulator's users, roles and tokens."""
 
 import re
 import secrets
 import time
+import uuid
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from planrunner.sandbox.replies import ApiError
@@ -20,6 +22,11 @@ class _Grant(NamedTuple):
 class Rbac:
     def __init__(self) -> None:
         self.passwords: dict[str, str] = {}
+        self.roles: dict[str, list[str]] = defaultdict(list)
+        self.inherited_roles: dict[str, list[str]] = defaultdict(list)
+        """These two list each user's roles by name: their own, and those of their groups."""
+        self.revoked: set[str] = set()
+        self._role_ids: dict[str, int] = {}
         self._grants: dict[str, _Grant] = {}
 
     def issue(
@@ -39,11 +46,10 @@ class Rbac:
         lifetime = re.fullmatch(r"(\d+)([ydhms]?)", str(fields.get("lifetime", DEFAULT_LIFETIME)))
         if not (isinstance(login, str) and isinstance(password, str) and lifetime):
             raise ApiError(400, "rbac/schema-violation", "send login, password and maybe lifetime")
-        if self.passwords.get(login) != password:
+        if self.passwords.get(login) != password or login in self.revoked:
             raise ApiError(401, "rbac/authentication-failed", "Authentication failed.")
-        return {
-            "token": self.issue(login, int(lifetime[1]) * _UNITS[lifetime[2] or "s"] or TEN_YEARS)
-        }
+        seconds = int(lifetime[1]) * _UNITS[lifetime[2] or "s"]
+        return {"token": self.issue(login, seconds or TEN_YEARS)}
 
     def login_of(self, token: str | None, *, expired: bool) -> str:
         if token is None:
@@ -52,4 +58,38 @@ class Rbac:
             raise ApiError(401, "rbac/invalid-token", "Authentication token is invalid.")
         if expired or self._grants[token].expires <= time.time():
             raise ApiError(401, "rbac/token-expired", "Authentication token has expired.")
+        if self._grants[token].login in self.revoked:
+            raise ApiError(401, "rbac/user-revoked", "The user is revoked.")
         return self._grants[token].login
+
+    def authenticate(self, body: Any, *, expired: bool) -> dict[str, Any]:
+        """This call needs no token of its own, and refuses with other statuses than the rest."""
+        try:
+            user = self._user(self.login_of(str(dict(body or {}).get("token")), expired=expired))
+        except ApiError as error:
+            error.status = 400 if str(error.body["kind"]).endswith("invalid-token") else 403
+            raise
+        del user["inherited_role_ids"]
+        return user | {"user_id": user["id"]}
+
+    def user(self, user_id: str) -> dict[str, Any]:
+        for grant in self._grants.values():
+            if (user := self._user(grant.login))["id"] == user_id:
+                return user
+        raise ApiError(404, "rbac/not-found", "There is no such user.")
+
+    def list_roles(self) -> list[dict[str, Any]]:
+        return [{"id": number, "display_name": name} for name, number in self._role_ids.items()]
+
+    def _user(self, login: str) -> dict[str, Any]:
+        def ids(names: list[str]) -> list[int]:
+            return [self._role_ids.setdefault(name, len(self._role_ids) + 1) for name in names]
+
+        return {
+            "id": str(uuid.uuid5(uuid.NAMESPACE_OID, login)),
+            "login": login,
+            "role_ids": ids(self.roles[login]),
+            "inherited_role_ids": ids(self.inherited_roles[login]),
+            "is_superuser": False,
+            "is_revoked": login in self.revoked,
+        }

@@ -89,6 +89,9 @@ class Simulator:
         for method, path, call in _CALLS:
             app.router.add_route(method, f"{_ROOT}/{path}", self._handler(call))
         app.router.add_post("/rbac-api/v1/auth/token", self._log_in)
+        app.router.add_post("/rbac-api/v2/auth/token/authenticate", self._authenticate)
+        app.router.add_get("/rbac-api/v1/users/{user}", self._read_rbac)
+        app.router.add_get("/rbac-api/v1/roles", self._read_rbac)
         app.router.add_post("/pdb/query/v4{entity:.*}", self._query)
         app.router.add_put(FAULTS_PATH, self._set_faults)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -104,6 +107,8 @@ class Simulator:
             seen = {"method": request.method, "path": request.path}
             self.calls.append(seen if body is None else seen | {"body": body})
             if self.faults.outage and request.path != FAULTS_PATH:
+                return _proxy_page()
+            if self.faults.rbac_outage and request.path.startswith("/rbac-api"):
                 return _proxy_page()
             return await handler(request)
         except ApiError as error:
@@ -124,6 +129,16 @@ class Simulator:
 
     async def _log_in(self, request: web.Request) -> web.Response:
         return web.json_response(self.rbac.log_in(await _body(request)))
+
+    async def _authenticate(self, request: web.Request) -> web.Response:
+        user = self.rbac.authenticate(await _body(request), expired=self.faults.token_expired)
+        return web.json_response(user)
+
+    async def _read_rbac(self, request: web.Request) -> web.Response:
+        token = request.headers.get("X-Authentication")
+        self.rbac.login_of(token, expired=self.faults.token_expired)
+        user_id = request.match_info.get("user")
+        return web.json_response(self.rbac.user(user_id) if user_id else self.rbac.list_roles())
 
     async def _query(self, request: web.Request) -> web.Response:
         token = request.headers.get("X-Authentication")

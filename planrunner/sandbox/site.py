@@ -53,6 +53,7 @@ class Site:
             "code": {"environments_dir": "environments", "basemodulepath": ["modules"]},
             "orchestrator": {
                 "url": self.simulator.url,
+                "rbac_url": self.simulator.url,
                 "cacert": "ca.pem",
                 "token_file": "pe-token",
             },

@@ -11,7 +11,7 @@ from planrunner.errors import ConflictError
 from planrunner.model import Freeze, Lock, State
 from planrunner.policy.admission import Board, Lane, Room, Waiting, frozen
 from planrunner.policy.contention import Holder, promised_to
-from planrunner.store import freezes
+from planrunner.store import freezes, workers
 from planrunner.store.schema import locks, run_nodes, runs, turns
 
 _LANE = [runs.c[name] for name in Lane._fields]
@@ -32,6 +32,7 @@ def survey(conn: Connection, max_per_requester: int | None) -> Board:
         last_turn={row.requester: row.taken_at for row in conn.execute(select(turns))},
         freezes=current,
         max_per_requester=max_per_requester,
+        unverified={name for each in workers.living(conn).values() for name in each.unverified},
         read_exclusive=lambda: _exclusive(conn) if any_exclusive else [],
         read_holders=lambda: _holders(conn, current),
     )

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from sqlalchemy import Connection, func, select
 
 from planrunner.model import Environment, Record
+from planrunner.store import audit
 from planrunner.store.rows import put
 from planrunner.store.schema import announcements, environments
 
@@ -41,6 +42,12 @@ def mark_publishing(conn: Connection, name: str) -> None:
 def set_revision(conn: Connection, published: Published) -> None:
     values = published.model_dump(include={"revision", "fingerprint", "marker"})
     values |= {"commit_id": published.commit, "published_at": time.time()}
+    current = select(environments.c.revision).where(environments.c.name == published.name)
+    if conn.scalar(current) != published.revision:
+        details = {"environment": published.name} | published.model_dump(
+            include={"revision", "commit"}
+        )
+        audit.append(conn, "deploy", None, details)
     put(conn, environments, {"name": published.name}, values)
 
 

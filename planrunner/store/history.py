@@ -6,13 +6,16 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from planrunner.model import Run, RunSummary, State
-from planrunner.store import jobs, nodes, plan_jobs
+from planrunner.policy.roles import Caller
+from planrunner.store import approvals, jobs, nodes, plan_jobs
 from planrunner.store.schema import runs
 from planrunner.wire import RunPage, RunQuery
 
 
 class Standing(NamedTuple):
     requester: str
+    wrapper: str
+    approver_role: str | None
     state: State
 
 
@@ -27,8 +30,10 @@ class Backlog(NamedTuple):
 
 
 def standing(conn: Connection, run_id: str) -> Standing | None:
-    row = conn.execute(select(runs.c.requester, runs.c.state).where(runs.c.id == run_id)).first()
-    return Standing(row.requester, State(row.state)) if row else None
+    row = conn.execute(select(*runs.c[Standing._fields]).where(runs.c.id == run_id)).first()
+    return (
+        Standing(row.requester, row.wrapper, row.approver_role, State(row.state)) if row else None
+    )
 
 
 def get(conn: Connection, run_id: str) -> Run:
@@ -39,6 +44,7 @@ def get(conn: Connection, run_id: str) -> Run:
         **row._asdict(),
         nodes=outcomes,
         node_counts=Counter(outcomes.values()),
+        approvals=approvals.of_run(conn, run_id),
         jobs=sent,
         plan_jobs=plan_jobs.of_run(conn, run_id),
         drift=sorted({job.task for job in sent if job.drift}),
@@ -53,11 +59,16 @@ def with_key(conn: Connection, requester: str, idempotency_key: str) -> Earlier 
     return Earlier(*row) if row else None
 
 
-def page(conn: Connection, wanted: RunQuery, requester: str | None) -> RunPage:
-    """List runs, newest first: one requester's, or with None everyone's."""
+def page(conn: Connection, wanted: RunQuery, caller: Caller) -> RunPage:
+    """List the runs that a caller may see, newest first."""
     columns = [column for column in runs.c if column.name in RunSummary.model_fields]
     query = select(runs.c.position, *columns).order_by(runs.c.position.desc())
-    filters = {"requester": requester, "state": wanted.state, "wrapper": wanted.wrapper}
+    if not caller.sees_all:
+        own = runs.c.requester == caller.user
+        if caller.identity.wrappers is not None:
+            own &= runs.c.wrapper.in_(caller.identity.wrappers)
+        query = query.where(own | runs.c.approver_role.in_(caller.approves_as))
+    filters = {"state": wanted.state, "wrapper": wanted.wrapper}
     query = query.where(*(runs.c[name] == value for name, value in filters.items() if value))
     if wanted.cursor is not None:
         query = query.where(runs.c.position <= wanted.cursor)
@@ -71,6 +82,6 @@ def page(conn: Connection, wanted: RunQuery, requester: str | None) -> RunPage:
 
 
 def backlog(conn: Connection, state: State) -> Backlog:
-    """Count the runs in a state, and say when the oldest was submitted."""
-    query = select(func.count(), func.min(runs.c.created_at)).where(runs.c.state == state)
+    """Count the runs in a state, and say when the oldest was queued."""
+    query = select(func.count(), func.min(runs.c.queued_at)).where(runs.c.state == state)
     return Backlog(*conn.execute(query).one())

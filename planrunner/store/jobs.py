@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, select
 
 from planrunner.model import TRANSITIONS, Job, JobState, Outcome, overall
-from planrunner.store import nodes
+from planrunner.store import audit, nodes
 from planrunner.store.rows import put
 from planrunner.store.schema import jobs, runs
 
@@ -27,6 +27,12 @@ def record(conn: Connection, run_id: str, job: Job, outcomes: Mapping[str, Outco
     """Store what is known of a job, with the node outcomes of the run that it changes."""
     key = {"run_id": run_id, "number": job.number}
     values = job.model_dump(mode="json") | {"watched": not job.state.ended}
+    before = conn.execute(select(jobs.c.state, jobs.c.pe_job).filter_by(**key)).first()
+    # It is audited once PE has named it, or it is refused or in doubt; and again if it is found.
+    news = before is None or before.state == JobState.SENDING or before.pe_job != job.pe_job
+    if news and job.state is not JobState.SENDING:
+        details = job.model_dump(mode="json", include={"task", "state", "pe_job", "plan_job"})
+        audit.of_run(conn, "job", run_id, details | {"nodes": list(job.nodes)}, nodes=job.nodes)
     put(conn, jobs, key, values, {"created_at": time.time()})
     nodes.record(conn, run_id, outcomes)
 

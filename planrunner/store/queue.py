@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,11 +11,23 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from planrunner import metrics
 from planrunner.errors import some_of
-from planrunner.model import TRANSITIONS, Claim, Outcome, Priority, State, Terms, Verdict
+from planrunner.model import (
+    TRANSITIONS,
+    Claim,
+    Identity,
+    Outcome,
+    Priority,
+    Record,
+    State,
+    Terms,
+    Verdict,
+)
 from planrunner.policy.admission import Room
-from planrunner.store import board, events, jobs, locks, nodes, tallies
+from planrunner.store import audit, board, events, jobs, locks, nodes, tallies
 from planrunner.store.rows import put
 from planrunner.store.schema import runs, turns
+
+_WAITING = (State.AWAITING_APPROVAL, State.QUEUED)
 
 
 @dataclass(frozen=True)
@@ -29,8 +41,25 @@ class NewRun:
     terms: Terms
     sealed_input: str
     queue_timeout: float
+    identity: Identity
+    wrapper_digest: str
+    approver_role: str | None = None
+    approvals_needed: int = 0
     idempotency_key: str | None = None
     request_digest: str | None = None
+
+
+class Pending(Record):
+    """What has to be checked again of a run that waits."""
+
+    id: str
+    wrapper: str
+    wrapper_digest: str
+    requester: str
+    identity: Identity
+    revision: str
+    approvals_needed: int
+    created_at: float
 
 
 class Orders(NamedTuple):
@@ -57,26 +86,50 @@ def add(conn: Connection, run: NewRun, revision: str) -> str:
         "created_at": now,
         "expires_at": now + run.queue_timeout,
     }
-    conn.execute(runs.insert().values(id=run_id, state=State.QUEUED, force=False, **values))
-    events.append(conn, run_id, "state", {"state": State.QUEUED})
+    state = State.AWAITING_APPROVAL if run.approvals_needed else State.QUEUED
+    values |= {
+        "identity": run.identity.model_dump(),
+        "queued_at": None if run.approvals_needed else now,
+    }
+    conn.execute(runs.insert().values(id=run_id, state=state, force=False, **values))
+    events.append(conn, run_id, "state", {"state": state})
     nodes.record(conn, run_id, dict.fromkeys(run.nodes, Outcome.UNTOUCHED))
+    details = {
+        "plan": run.terms.plan,
+        "params": run.params,
+        "reason": run.reason,
+        "identity": run.identity.model_dump(exclude_defaults=True),
+        "wrapper_sha256": run.wrapper_digest,
+    }
+    audit.of_run(conn, "request", run_id, details, nodes=run.nodes)
     return run_id
 
 
+def release(conn: Connection, run_id: str) -> None:
+    """Queue a run that has its approvals."""
+    if _move(conn, run_id, State.QUEUED, queued_at=time.time()):
+        events.append(conn, run_id, "state", {"state": State.QUEUED})
+
+
 def claim(
-    conn: Connection, worker: str, room: Room, max_per_requester: int | None = None
+    conn: Connection,
+    worker: str,
+    room: Room,
+    max_per_requester: int | None = None,
+    vetted: Collection[str] | None = None,
 ) -> list[Claim]:
     """Give the next runs to `worker`. Once this commits, nobody else can start them."""
     claims = []
     for run_id in board.admissible(conn, room, max_per_requester):
         now = time.time()
-        if _move(conn, run_id, State.RUNNING, worker=worker, started_at=now):
+        allowed = vetted is None or run_id in vetted
+        if allowed and _move(conn, run_id, State.RUNNING, worker=worker, started_at=now):
             row = conn.execute(select(runs).where(runs.c.id == run_id)).one()
             if row.exclusive:
                 locks.take(conn, run_id, nodes.of_run(conn, run_id))
             put(conn, turns, {"requester": row.requester}, {"taken_at": now})
             events.append(conn, run_id, "state", {"state": State.RUNNING})
-            tallies.add(conn, metrics.run_started(row.wrapper, now - row.created_at))
+            tallies.add(conn, metrics.run_started(row.wrapper, now - row.queued_at))
             claims.append(Claim.model_validate(row._asdict()))
     return claims
 
@@ -92,6 +145,10 @@ def finish(conn: Connection, run_id: str, verdict: Verdict) -> bool:
     if busy := sorted({node for job in jobs.of_run(conn, run_id) for node in job.busy_nodes}):
         text = f"these nodes may still be busy: {some_of(busy, 20)}"
         events.append_log(conn, run_id, events.note(text))
+    outcomes = nodes.of_run(conn, run_id)
+    why = verdict.error.kind if verdict.error else None
+    details = {"state": verdict.state, "error": why, "nodes": outcomes}
+    audit.of_run(conn, "end", run_id, details, nodes=outcomes)
     # Followers stop at this event.
     events.append(conn, run_id, "state", {"state": verdict.state})
     row = conn.execute(select(runs.c.wrapper, runs.c.started_at).where(runs.c.id == run_id)).one()
@@ -115,9 +172,11 @@ def request_cancel(conn: Connection, run_id: str, user: str) -> None:
     """Note who wants the run ended. The first to ask is kept."""
     unasked = runs.c.cancelled_by.is_(None)
     conn.execute(runs.update().where(runs.c.id == run_id, unasked).values(cancelled_by=user))
+    audit.of_run(conn, "cancel", run_id, {}, user=user)
 
 
-def request_force(conn: Connection, run_id: str) -> None:
+def request_force(conn: Connection, run_id: str, user: str) -> None:
+    audit.of_run(conn, "cancel", run_id, {"force": True}, user=user)
     conn.execute(runs.update().where(runs.c.id == run_id).values(force=True))
 
 
@@ -131,13 +190,23 @@ def has_queued(conn: Connection) -> bool:
     return conn.scalar(select(runs.c.id).where(_is(State.QUEUED)).limit(1)) is not None
 
 
-def queued_by(conn: Connection) -> Counter[str]:
-    query = select(runs.c.requester, func.count()).where(_is(State.QUEUED))
+def waiting_by(conn: Connection) -> Counter[str]:
+    query = select(runs.c.requester, func.count()).where(_is(*_WAITING))
     return Counter({row[0]: row[1] for row in conn.execute(query.group_by(runs.c.requester))})
 
 
+def pending(conn: Connection, run_ids: Collection[str] | None = None) -> list[Pending]:
+    query = select(*(runs.c[name] for name in Pending.model_fields)).where(_is(*_WAITING))
+    query = query if run_ids is None else query.where(runs.c.id.in_(run_ids))
+    return list(map(Pending.model_validate, conn.execute(query).mappings()))
+
+
+def sealed_input(conn: Connection, run_id: str) -> str:
+    return str(conn.scalar(select(runs.c.sealed_input).where(runs.c.id == run_id)))
+
+
 def overdue(conn: Connection, most: int) -> list[str]:
-    query = select(runs.c.id).where(_is(State.QUEUED), runs.c.expires_at <= time.time())
+    query = select(runs.c.id).where(_is(*_WAITING), runs.c.expires_at <= time.time())
     return list(conn.scalars(query.limit(most)))
 
 

@@ -36,6 +36,11 @@ runs = Table(
     Column("worker", Text),
     Column("cancelled_by", Text),
     Column("force", Boolean, nullable=False),
+    Column("identity", JSON, nullable=False),
+    Column("wrapper_digest", Text, nullable=False),
+    Column("approver_role", Text),
+    Column("approvals_needed", Integer, nullable=False),
+    Column("queued_at", Double),
     # These three repeat what `terms` holds, so that an index can sum up the queue.
     Column("priority", Integer, nullable=False),
     Column("exclusive", Boolean, nullable=False),
@@ -138,8 +143,59 @@ tokens = Table(
     "tokens",
     metadata,
     Column("digest", Text, primary_key=True),
+    Column("id", Text, nullable=False),
     Column("user_name", Text, nullable=False),
+    Column("wrappers", JSON(none_as_null=True)),
     Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    Column("revoked_at", Double),
+    UniqueConstraint("id", name="tokens_id"),
+)
+
+approvals = Table(
+    "approvals",
+    metadata,
+    Column("run_id", Text, ForeignKey("runs.id"), primary_key=True),
+    Column("user_name", Text, primary_key=True),
+    Column("identity", JSON, nullable=False),
+    Column("comment", Text),
+    Column("at", Double, nullable=False),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("number", _Serial, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("action", Text, nullable=False),
+    Column("user_name", Text),
+    Column("run_id", Text),
+    Column("wrapper", Text),
+    Column("details", JSON, nullable=False),
+    Index("audit_by_run", "run_id"),
+)
+
+audit_nodes = Table(
+    "audit_nodes",
+    metadata,
+    Column("node", Text, primary_key=True),
+    Column("entry", BigInteger, ForeignKey("audit.number"), primary_key=True),
+)
+
+policy_files = Table(
+    "policy_files",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, nullable=False),
+)
+
+signatures = Table(
+    "signatures",
+    metadata,
+    Column("revision", Text, primary_key=True),
+    Column("plan", Text, primary_key=True),
+    Column("parameters", JSON(none_as_null=True)),
+    Column("error", Text),
 )
 
 workers = Table(

@@ -1,27 +1,81 @@
-"""API tokens. Only a hash is kept; 256 random bits need no salt or stretching."""
+"""Service tokens. Only a hash is kept; 256 random bits need no salt or stretching."""
 
 import hashlib
 import secrets
 import time
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
+from planrunner.model import Identity, Record
+from planrunner.store import audit
 from planrunner.store.schema import tokens
 
+PREFIX = "prt_"
 
-def create(conn: Connection, user: str) -> str:
-    token = "prt_" + secrets.token_urlsafe(32)
-    conn.execute(
-        tokens.insert().values(digest=_digest(token), user_name=user, created_at=time.time())
-    )
+
+class Token(Record):
+    id: str
+    user: str
+    wrappers: list[str] | None
+    created_at: datetime
+    expires_at: datetime | None
+    revoked_at: datetime | None
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(user=self.user, token=self.id, wrappers=self.wrappers)
+
+    @property
+    def fault(self) -> str | None:
+        if self.revoked_at:
+            return "revoked"
+        return "expired" if self.expires_at and self.expires_at.timestamp() <= time.time() else None
+
+
+def create(
+    conn: Connection,
+    user: str,
+    by: str,
+    lifetime: float | None = None,
+    wrappers: Sequence[str] | None = None,
+) -> str:
+    token, now = PREFIX + secrets.token_urlsafe(32), time.time()
+    terms = {"id": secrets.token_hex(4), "wrappers": wrappers and list(wrappers)}
+    expires_at = lifetime and now + lifetime
+    row = {"digest": _digest(token), "user_name": user, "created_at": now, "expires_at": expires_at}
+    conn.execute(tokens.insert().values(**row, **terms))
+    audit.append(conn, "token_created", by, {**terms, "holder": user, "lifetime": lifetime})
     return token
 
 
-def user_of(conn: Connection, token: str) -> str | None:
-    user: str | None = conn.scalar(
-        select(tokens.c.user_name).where(tokens.c.digest == _digest(token))
-    )
-    return user
+def find(conn: Connection, token: str) -> Token | None:
+    return next(iter(_select(conn, tokens.c.digest == _digest(token))), None)
+
+
+def every(conn: Connection) -> list[Token]:
+    return _select(conn)
+
+
+def is_revoked(conn: Connection, token_id: str) -> bool:
+    return any(token.revoked_at for token in _select(conn, tokens.c.id == token_id))
+
+
+def count_revoked(conn: Connection) -> int:
+    return conn.execute(select(func.count(tokens.c.revoked_at))).scalar_one()
+
+
+def revoke(conn: Connection, token: Token, by: str) -> None:
+    conn.execute(tokens.update().where(tokens.c.id == token.id).values(revoked_at=time.time()))
+    audit.append(conn, "token_revoked", by, {"id": token.id, "holder": token.user})
+
+
+def _select(conn: Connection, *conditions: Any) -> list[Token]:
+    query = select(tokens, tokens.c.user_name.label("user")).where(*conditions)
+    rows = conn.execute(query.order_by(tokens.c.created_at)).mappings()
+    return list(map(Token.model_validate, rows))
 
 
 def _digest(token: str) -> str:

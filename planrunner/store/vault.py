@@ -1,51 +1,92 @@
-"""The key that keeps a waiting run's parameters out of plain storage."""
+"""The keys that keep a waiting run's parameters out of plain storage.
+
+The file's first line keys the hashes of requests, and never changes. The others seal, newest first.
+It is read at each use, so a rotation reaches every process at once.
+"""
 
 import hmac
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from cryptography.fernet import Fernet, InvalidToken
+from cryptography.fernet import Fernet, InvalidToken, MultiFernet
+from sqlalchemy import Connection, select
 
 from planrunner.errors import PlanrunnerError
 from planrunner.model import PlanInput
-
-FILE_NAME = "secrets.key"
+from planrunner.store import audit
+from planrunner.store.schema import runs
 
 
 class Vault:
-    def __init__(self, state_dir: Path) -> None:
-        """Load the key, which is made on first use. Raises OSError or PlanrunnerError."""
-        self._path = state_dir / FILE_NAME
-        if not self._path.exists():
-            _create(self._path)
-        self._key = self._path.read_bytes().strip()
-        try:
-            self._fernet = Fernet(self._key)
-        except ValueError as error:
-            mend = "restore it, or remove it and let queued runs fail"
-            raise PlanrunnerError(f"{self._path} does not hold a key; {mend}") from error
+    def __init__(self, path: Path) -> None:
+        """Check the keys, which are made on first use. Raises OSError or PlanrunnerError."""
+        self._path = path
+        if not path.exists():
+            with suppress(FileExistsError):  # of two processes that start together, one wins
+                self._write([Fernet.generate_key(), Fernet.generate_key()], os.link)
+        self._fernet()
 
     def seal(self, plan_input: PlanInput) -> str:
-        return self._fernet.encrypt(plan_input.model_dump_json().encode()).decode()
+        return self._fernet().encrypt(plan_input.model_dump_json().encode()).decode()
 
     def unseal(self, sealed: str) -> PlanInput:
         try:
-            return PlanInput.model_validate_json(self._fernet.decrypt(sealed))
+            return PlanInput.model_validate_json(self._fernet().decrypt(sealed))
         except InvalidToken as error:
             message = f"cannot read the run's parameters: {self._path} changed since its submit"
             raise PlanrunnerError(message) from error
 
     def digest(self, text: str) -> str:
         """Hash text that may hold a secret, in a way that is useless for guessing it."""
-        return hmac.new(b"digest:" + self._key, text.encode(), "sha256").hexdigest()
+        return hmac.new(self._keys()[0], text.encode(), "sha256").hexdigest()
+
+    def rotate(self, conn: Connection, by: str) -> int:
+        """Seal every waiting or running run with a new key, and return how many there were.
+
+        The key before it is kept, for a run that is being started just now, or in case of a crash.
+        """
+        rows = conn.execute(select(runs.c.id, runs.c.sealed_input).where(runs.c.sealed_input != ""))
+        inputs = {}
+        for row in rows.all():
+            with suppress(PlanrunnerError):  # its key is lost already, and it will fail
+                inputs[row.id] = row.sealed_input, self.unseal(row.sealed_input)
+        hashing, *sealing = self._keys()
+        in_use = [k for k in sealing[1:] if any(_opens(k, sealed) for sealed, _ in inputs.values())]
+        self._write([hashing, Fernet.generate_key(), sealing[0], *in_use], os.replace)
+        for run_id, (_, plan_input) in inputs.items():
+            one = runs.update().where(runs.c.id == run_id)
+            conn.execute(one.values(sealed_input=self.seal(plan_input)))
+        audit.append(conn, "key_rotated", by, {"runs": len(inputs)})
+        return len(inputs)
+
+    def _keys(self) -> list[bytes]:
+        return self._path.read_bytes().split()
+
+    def _fernet(self) -> MultiFernet:
+        try:
+            return MultiFernet(map(Fernet, self._keys()[1:]))
+        except ValueError as error:
+            mend = "restore it, or remove it and let queued runs fail"
+            raise PlanrunnerError(f"{self._path} does not hold keys; {mend}") from error
+
+    def _write(self, keys: list[bytes], put_in_place: Callable[[str, Path], None]) -> None:
+        with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+            draft = Path(folder, "keys")
+            draft.touch(mode=0o600)
+            with draft.open("wb") as file:
+                file.write(b"\n".join([*keys, b""]))
+                file.flush()
+                os.fsync(file.fileno())
+            if os.geteuid() == 0:  # the service's user has to go on reading it
+                owner = (self._path if self._path.exists() else self._path.parent).stat()
+                os.chown(draft, owner.st_uid, owner.st_gid)
+            put_in_place(str(draft), self._path)
 
 
-def _create(path: Path) -> None:
-    """Of two processes that start together, one's key wins, and it appears whole."""
-    with tempfile.NamedTemporaryFile(dir=path.parent) as draft, suppress(FileExistsError):
-        draft.write(Fernet.generate_key() + b"\n")
-        draft.flush()
-        os.fsync(draft.fileno())
-        os.link(draft.name, path)
+def _opens(key: bytes, sealed: str) -> bool:
+    with suppress(InvalidToken):
+        return bool(Fernet(key).decrypt(sealed))
+    return False

@@ -2,6 +2,7 @@
 
 import time
 
+from pydantic import Field
 from sqlalchemy import Connection, select
 
 from planrunner.model import Record, Wait
@@ -20,6 +21,11 @@ class Standing(Record):
     draining: bool = False
     paused: Wait | None = None
     """Why it claims nothing although it has room."""
+    guarded: bool = False
+    """Whether its runs have the transport guard."""
+    protected: list[str] = Field(default_factory=list)
+    unverified: list[str] = Field(default_factory=list)
+    """Requesters whose rights it could not check just now."""
     address: str | None = None
     """Where its process serves the API too, or wants to."""
 

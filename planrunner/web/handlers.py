@@ -10,7 +10,17 @@ from pydantic import BaseModel
 from planrunner import wire
 from planrunner.errors import UnavailableError
 from planrunner.policy.roles import Caller
-from planrunner.runs import deploys, freeze, health, unlock, view
+from planrunner.runs import (
+    approve,
+    auditing,
+    catalogue,
+    deploys,
+    freeze,
+    health,
+    identity,
+    unlock,
+    view,
+)
 from planrunner.runs.cancel import cancel
 from planrunner.runs.context import Context
 from planrunner.runs.submit import submit
@@ -40,6 +50,26 @@ async def cancel_run(request: web.Request, context: Context, caller: Caller) -> 
     return _json(await cancel(context, caller, reading.run_id(request), force=body.force), 202)
 
 
+async def approve_run(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    body = await reading.read_body(request, wire.DecisionRequest)
+    return _json(await approve.approve(context, caller, reading.run_id(request), body.comment))
+
+
+async def reject_run(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    body = await reading.read_body(request, wire.DecisionRequest)
+    return _json(await approve.reject(context, caller, reading.run_id(request), body.comment))
+
+
+async def read_audit(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    query = reading.read_query(request, wire.AuditQuery)
+    return _json(await auditing.read_audit(context, caller, query))
+
+
+async def log_in(request: web.Request, context: Context, caller: Caller) -> web.Response:
+    body = await reading.read_body(request, wire.LoginRequest)
+    return _json(wire.Login(token=await identity.log_in(context, body, request.remote or "")))
+
+
 async def get_log(request: web.Request, context: Context, caller: Caller) -> web.Response:
     pages = await view.open_events(context, caller, reading.run_id(request), follow=False)
     chunks = [event.data["text"] async for page in pages for event in page if event.kind == "log"]
@@ -65,7 +95,7 @@ async def follow_run(request: web.Request, context: Context, caller: Caller) -> 
 
 
 async def list_wrappers(request: web.Request, context: Context, caller: Caller) -> web.Response:
-    return _json(wire.WrapperList(items=view.list_wrappers(context, caller)))
+    return _json(wire.WrapperList(items=await catalogue.list_wrappers(context, caller)))
 
 
 async def list_environments(request: web.Request, context: Context, caller: Caller) -> web.Response:

@@ -11,6 +11,7 @@ from planrunner.web.routes import OPEN_ROUTES, ROUTES, OpenRoute, Route
 from planrunner.wire import Problem
 
 _SCHEMAS = "#/components/schemas/{model}"
+_EVENT = {"type": "object", "required": ["id", "event", "data"], "description": "Each event."}
 
 
 def document() -> dict[str, Any]:
@@ -44,7 +45,9 @@ def _schemas() -> Any:
 
 def _operation(route: Route | OpenRoute, status: str) -> dict[str, Any]:
     if isinstance(route.returns, str):
-        content = {route.returns: {"schema": {"type": "string"}}}
+        content = {
+            route.returns: {"schema": _EVENT if "event" in route.returns else {"type": "string"}}
+        }
     else:
         content = _content(route.returns)
     return {
@@ -63,6 +66,7 @@ def _operation(route: Route | OpenRoute, status: str) -> dict[str, Any]:
 def _guarded(route: Route) -> dict[str, Any]:
     operation = _operation(route, str(route.status))
     operation["security"] = [{"bearer": []}, *([{"query": []}] if route.token_in_query else [])]
+    operation["security"] *= not route.anonymous
     operation["parameters"] = _parameters(route)
     if route.body:
         required = any(field.is_required() for field in route.body.model_fields.values())

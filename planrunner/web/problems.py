@@ -25,7 +25,6 @@ _STATUS = {
 }
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "30"},
     503: {"Retry-After": "5"},
 }
 
@@ -38,7 +37,10 @@ async def as_problems(request: web.Request, handler: Handler) -> web.StreamRespo
         if request.path != "/readyz":
             # The path is logged without its query, where a hook carries its token.
             log.info("request_refused", path=request.path[:200], code=error.code)
-        return _problem(_STATUS[type(error)], error.code, str(error))
+        response = _problem(_STATUS[type(error)], error.code, str(error))
+        if isinstance(error, errors.BusyError):
+            response.headers["Retry-After"] = str(error.retry_after)
+        return response
     except web.HTTPClientError as error:
         detail = f"there is no route {request.method} {errors.quoted(request.path)}"
         response = _problem(error.status, "unknown-route", f"{detail}; see /openapi.json")

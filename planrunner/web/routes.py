@@ -28,6 +28,8 @@ class Route:
     headers: Mapping[str, str] = field(default_factory=dict)
     token_in_query: bool = False
     status: int = 200
+    anonymous: bool = False
+    """It needs no token, and its caller has no role."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,39 @@ ROUTES = (
         Run,
         body=wire.CancelRequest,
         status=202,
+    ),
+    Route(
+        "POST",
+        _RUNS + "/{id}/approve",
+        handlers.approve_run,
+        "Approve somebody else's run. Needs the role that its wrapper names.",
+        Run,
+        body=wire.DecisionRequest,
+    ),
+    Route(
+        "POST",
+        _RUNS + "/{id}/reject",
+        handlers.reject_run,
+        "Reject a run that awaits approval. Needs the role that its wrapper names.",
+        Run,
+        body=wire.DecisionRequest,
+    ),
+    Route(
+        "GET",
+        "/api/v1/audit",
+        handlers.read_audit,
+        "Read the audit record. Needs view_all.",
+        wire.AuditPage,
+        query=wire.AuditQuery,
+    ),
+    Route(
+        "POST",
+        "/api/v1/login",
+        handlers.log_in,
+        "Exchange a PE user's password for a PE token.",
+        wire.Login,
+        body=wire.LoginRequest,
+        anonymous=True,
     ),
     Route(
         "GET",

@@ -9,11 +9,16 @@ from aiohttp.typedefs import Handler
 from yarl import URL
 
 from planrunner.config import Address
+from planrunner.model import Identity
+from planrunner.policy.roles import Caller
+from planrunner.runs.auditing import refusals_recorded
 from planrunner.runs.context import Context
 from planrunner.runs.identity import authenticate
 from planrunner.web import openapi, reading
 from planrunner.web.problems import as_problems
 from planrunner.web.routes import OPEN_ROUTES, ROUTES, OpenRoute, Route
+
+_NOBODY = Caller("", frozenset(), frozenset(), Identity(user=""))
 
 
 @asynccontextmanager
@@ -47,9 +52,15 @@ def _application(context: Context) -> web.Application:
 
 def _guarded(route: Route, context: Context) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
+        if route.anonymous:
+            return await route.handler(request, context, _NOBODY)
         in_query = request.query.get("token") if route.token_in_query else None
-        caller = await authenticate(context, in_query or reading.bearer_token(request))
-        return await route.handler(request, context, caller)
+        token = in_query or reading.bearer_token(request)
+        caller = await authenticate(context, token, request.remote or "")
+        if route.method == "GET":
+            return await route.handler(request, context, caller)
+        async with refusals_recorded(context, caller, route.handler.__name__):
+            return await route.handler(request, context, caller)
 
     return handle
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import structlog
 from sqlalchemy import Connection
@@ -11,17 +11,14 @@ from planrunner.bolt import process
 from planrunner.bolt.launcher import Exit, Launcher
 from planrunner.bolt.project import Link, Project
 from planrunner.code.drift import DriftCheck
-from planrunner.code.revisions import Revision, Revisions
-from planrunner.config import Config
+from planrunner.code.revisions import Revision
 from planrunner.errors import PlanrunnerError
 from planrunner.model import Claim, PlanInput, Verdict
 from planrunner.pacing import Pacer
 from planrunner.pe.orchestrator import Orchestrator
-from planrunner.pe.puppetdb import PuppetDb
 from planrunner.policy.masking import Masker
+from planrunner.runs.context import Context
 from planrunner.store import queue
-from planrunner.store.database import Database
-from planrunner.store.vault import Vault
 from planrunner.worker.gateway import Gateway
 from planrunner.worker.ledger import Ledger
 from planrunner.worker.relay import Relay
@@ -39,20 +36,19 @@ class Equipment:
     """What all of a worker's runs share."""
 
     worker: str
-    config: Config
-    database: Database
-    vault: Vault
-    revisions: Revisions
+    context: Context
     launcher: Launcher
     launches: Pacer
     gateway: Gateway
     pe: Orchestrator
-    puppetdb: PuppetDb | None
 
 
 class Supervisor:
     def __init__(self, claim: Claim, equipment: Equipment) -> None:
-        self.claim = claim
+        # The host that it runs on is protected, even if it joined the service after the submit.
+        protected = sorted({*claim.terms.protected, *equipment.context.protected})
+        terms = claim.terms.model_copy(update={"protected": protected})
+        self.claim = claim.model_copy(update={"terms": terms})
         self._equipment = equipment
         self._stop: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
         self._force = False
@@ -84,20 +80,20 @@ class Supervisor:
             verdict = failure("internal-error", "the worker failed; its log has the cause")
         if self._log:
             await self._log.flush()
-        await self._equipment.database.insist(self._record, verdict)
+        await self._equipment.context.database.insist(self._record, verdict)
         log.info("run_finished", state=verdict.state, error=verdict.error and verdict.error.kind)
 
     async def _execute(self) -> Verdict:
-        claim, equipment, code = self.claim, self._equipment, self._equipment.config.code
-        plan_input = equipment.vault.unseal(claim.sealed_input)
-        revision = equipment.revisions.open(claim.revision)
+        claim, equipment, context = self.claim, self._equipment, self._equipment.context
+        plan_input = context.vault.unseal(claim.sealed_input)
+        revision = context.revisions.open(claim.revision)
         masker = Masker(plan_input.secrets)
-        self._log = RunLog(equipment.database, claim.id, masker)
-        ledger = Ledger(equipment.database, claim, equipment.worker, equipment.config.limits)
-        live = code.environments_dir / claim.environment
-        drift = DriftCheck(revision.modulepath, live, code.base_modules)
-        parts = RunParts(claim, equipment.database, equipment.pe, ledger, self._log, drift)
-        relay = Relay(parts, equipment.puppetdb, masker)
+        self._log = RunLog(context.database, claim.id, masker)
+        ledger = Ledger(context.database, claim, equipment.worker, context.limits)
+        live = context.code.environments_dir / claim.environment
+        drift = DriftCheck(revision.modulepath, live, context.code.base_modules)
+        parts = RunParts(claim, context.database, equipment.pe, ledger, self._log, drift)
+        relay = Relay(parts, context.puppetdb, masker)
         try:
             ending = await self._launch(plan_input, revision, relay, self._log)
         finally:
@@ -120,6 +116,7 @@ class Supervisor:
             self._project(revision, token).written() as project,
         ):
             invocation = project.plan_run(self.claim.terms.plan, plan_input.params)
+            invocation = replace(invocation, needs_guard=self.claim.terms.needs_guard)
             async with (
                 process.running(equipment.launcher, invocation) as bolt,
                 run_log.following(bolt.read_log),
@@ -130,7 +127,7 @@ class Supervisor:
                 return await self._wait(bolt, relay)
 
     def _project(self, revision: Revision, token: str) -> Project:
-        claim, config = self.claim, self._equipment.config
+        claim, config = self.claim, self._equipment.context.config
         url, cacert = self._equipment.gateway.url, config.orchestrator.cacert
         return Project(
             folder=config.runs_dir / claim.id,

@@ -16,12 +16,13 @@ from planrunner.bolt.parent import FOLDER_PREFIX
 from planrunner.errors import PlanrunnerError, UnavailableError
 from planrunner.model import Claim, Priority, Wait
 from planrunner.periodic import repeating
-from planrunner.policy.admission import Room
+from planrunner.policy.admission import Room, reserved_slots
 from planrunner.runs import reap
 from planrunner.runs.cancel import cancelled, cancelled_by
+from planrunner.runs.recheck import vet
 from planrunner.runs.upkeep import keeping_up
 from planrunner.store import board, queue, workers
-from planrunner.worker import memory, publisher
+from planrunner.worker import inspector, memory, publisher
 from planrunner.worker.supervisor import Equipment, Supervisor
 
 log = structlog.get_logger()
@@ -29,6 +30,7 @@ log = structlog.get_logger()
 _TICK = 0.1
 _HEARTBEAT = workers.LEASE / 5
 _STARTING_AT_ONCE = 2 * (os.cpu_count() or 1) + 2
+_RBAC_PAUSE = 5.0
 _MB_FOR_A_START = 100
 _WARM_UP_FOLDERS_LAST = 600
 
@@ -38,15 +40,17 @@ def new_worker_id() -> str:
 
 
 class Worker:
-    def __init__(
-        self, equipment: Equipment, code: publisher.Publisher, standing: workers.Standing
-    ) -> None:
+    def __init__(self, equipment: Equipment, code: publisher.Publisher) -> None:
         self._id = equipment.worker
-        self._database = equipment.database
-        self._limits = equipment.config.limits
+        self._database = equipment.context.database
+        self._limits = equipment.context.config.limits
         self._equipment = equipment
         self._publisher = code
-        self._standing = standing
+        self._inspector = inspector.Inspector(equipment.context, equipment.launcher)
+        protected = equipment.context.protected
+        self._standing = workers.Standing(capacity=self._limits.max_running, protected=protected)
+        self._standing = self._standing.model_copy(update=self._abilities())
+        self._unverified_until = 0.0
         self._leads = False
         self._claiming = asyncio.Lock()
         self._supervisors: dict[str, Supervisor] = {}
@@ -61,13 +65,14 @@ class Worker:
             stack.push_async_callback(self._retire)
             await stack.enter_async_context(equipment.gateway.listening())
             stack.push_async_callback(self._publisher.stand_down)
-            upkeep = keeping_up(self._database, self._limits, equipment.pe, self._on_duty)
+            upkeep = keeping_up(equipment.context, equipment.pe, self._on_duty)
             await stack.enter_async_context(upkeep)
             for step, pause in (
                 (self._heartbeat, _HEARTBEAT),
                 (self._publish, publisher.PAUSE),
                 (self._tidy, reap.PAUSE),
-                (equipment.launcher.prepare, 1),
+                (self._prepare, 1),
+                (self._inspect, inspector.PAUSE),
                 (self._obey, _TICK),
                 (self._claim, _TICK),
             ):
@@ -114,6 +119,23 @@ class Worker:
     async def _on_duty(self) -> bool:
         return self._leads
 
+    def _abilities(self) -> dict[str, object]:
+        wrappers, limits = self._equipment.context.policy.wrappers.values(), self._limits
+        urgent = any(wrapper.priority is Priority.URGENT for wrapper in wrappers)
+        reserved = reserved_slots(limits.reserved_urgent, limits.max_running, urgent)
+        return {"reserved": reserved, "guarded": self._equipment.launcher.guarded}
+
+    async def _prepare(self) -> None:
+        try:
+            await self._equipment.launcher.prepare()
+        finally:
+            lapsed = time.monotonic() > self._unverified_until
+            await self._stand(**self._abilities(), **({"unverified": []} if lapsed else {}))
+
+    async def _inspect(self) -> None:
+        if self._leads and self._equipment.context.code.check_plans:
+            await self._inspector.step()
+
     async def _claim(self) -> None:
         if self._standing.draining or not await self._database.read(queue.has_queued):
             return await self._stand(paused=None)
@@ -124,13 +146,18 @@ class Worker:
             return None
         began = time.monotonic()
         # Looked at without the write lock first: a queue may stay blocked for hours.
-        if not await self._database.read(board.admissible, room, per_requester):
+        if not (next_runs := await self._database.read(board.admissible, room, per_requester)):
             return await asyncio.sleep(min(4 * (time.monotonic() - began), 1))
         if await self._equipment.pe.trouble(fresh=True):
             return None
+        vetted, unverified = await vet(self._equipment.context, next_runs)
+        if unverified:
+            self._unverified_until = time.monotonic() + _RBAC_PAUSE
+            await self._stand(unverified=sorted({*unverified, *self._standing.unverified}))
         async with self._claiming:
-            if not self._standing.draining:
-                for claim in await self._database.write(queue.claim, self._id, room, per_requester):
+            if vetted and not self._standing.draining:
+                claims = self._database.write(queue.claim, self._id, room, per_requester, vetted)
+                for claim in await claims:
                     self._start(claim)
         return None
 
@@ -192,7 +219,7 @@ class Worker:
     async def _tidy(self) -> None:
         """Remove the folders that a killed worker left."""
         if self._leads:
-            folders = await asyncio.to_thread(_left_over, self._equipment.config.runs_dir)
+            folders = await asyncio.to_thread(_left_over, self._equipment.context.config.runs_dir)
             running = await self._database.read(queue.running)
             for folder in folders:
                 if folder.name not in running:
@@ -200,7 +227,7 @@ class Worker:
 
 
 def _left_over(runs_dir: Path) -> list[Path]:
-    """List the folders that no warm-up can be using."""
+    """List the folders that no warm-up or `plan show` can be using."""
     found = []
     for folder in runs_dir.glob("*"):
         with suppress(FileNotFoundError):

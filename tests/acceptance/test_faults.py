@@ -15,8 +15,10 @@ import time
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
 
+import pytest
 import yaml
 
+from planrunner.bolt.command import NoBoltError, find_bolt
 from planrunner.client import ServiceError, UnreachableError
 from planrunner.sandbox.journal import Journal
 from planrunner.wire import RunRequest, UnlockRequest
@@ -160,8 +162,15 @@ def peaks(rows, key):
     return {name: peak(found) for name, found in spans.items()}
 
 
-async def test_every_run_ends_no_step_runs_twice_and_no_limit_or_lock_is_broken(either_lab):
-    storm = Storm(either_lab)
+@pytest.fixture
+async def storm(lab):
+    """On real Bolt, started warm, where there is one; and otherwise on the Bolt stand-in."""
+    with suppress(NoBoltError):
+        lab.bolt, lab.launcher = find_bolt(), "warm"
+    return Storm(lab)
+
+
+async def test_every_run_ends_no_step_runs_twice_and_no_limit_or_lock_is_broken(storm):
     await storm.start()
     submits = asyncio.create_task(storm.submit_all())
     await storm.rage(submits.done)

@@ -89,8 +89,8 @@ async def test_input_at_the_limits_is_accepted(lab):
 
 
 async def test_every_api_route_needs_a_known_token_in_the_header(lab):
-    await lab.start()
-    for route in ROUTES:
+    await lab.start(limits={"failed_logins_per_minute": 1000})
+    for route in (route for route in ROUTES if not route.anonymous):
         path = route.path.format(id="x")
         for header in ({}, {"Authorization": "Bearer prt_wrong"}, {"Authorization": "Basic eA=="}):
             reply = await lab.http(route.method, path, user=None, headers=header)

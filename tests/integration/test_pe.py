@@ -31,7 +31,7 @@ async def connect():
 def credentials(site, password="right", **settings):
     site.simulator.rbac.passwords["planrunner"] = "right"
     (site.root / "password").write_text(password + "\r\n")
-    where = {"rbac_url": site.simulator.url, "password_file": "password"}
+    where = {"password_file": "password"}
     return {"login": "planrunner", **where, **settings}
 
 

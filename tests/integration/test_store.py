@@ -8,7 +8,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from planrunner.errors import PlanrunnerError
-from planrunner.model import Job, Outcome, State, Terms, Verdict
+from planrunner.model import Identity, Job, Outcome, State, Terms, Verdict
 from planrunner.policy.admission import Room
 from planrunner.runs.reap import LOST, reap
 from planrunner.store import history, jobs, queue
@@ -16,7 +16,9 @@ from planrunner.store.database import Database, journal_mode
 from planrunner.store.schema import metadata
 
 TERMS = Terms(plan="a", timeout=1, node_patterns=[], max_nodes=None, tasks=None)
-RUN = queue.NewRun("w", "user", "production", None, {}, ["a", "b"], TERMS, "sealed", 60)
+RUN = queue.NewRun(
+    "w", "user", "production", None, {}, ["a", "b"], TERMS, "sealed", 60, Identity(user="user"), ""
+)
 ONE, TWO = Room(1, 1), Room(2, 2)
 JOB = Job(number=1, task="t", state="sending", nodes={"a": "running"})
 

@@ -32,6 +32,7 @@ def board(queued, running=(), **changes):
         freezes=[],
         read_holders=lambda: list(map(holder, running)),
         max_per_requester=None,
+        unverified=(),
     )
     return replace(found, **changes)
 

@@ -1,13 +1,18 @@
 """The manual names everything that users can set or call, and its links and examples work."""
 
+import json
 import re
 import typing
 
 import click
+import jsonschema
 import pytest
+import yaml
+from click.testing import CliRunner
 from pydantic import BaseModel
 
 from planrunner import metrics, yamlfile
+from planrunner.cli.author import SCHEMAS
 from planrunner.cli.main import main
 from planrunner.config import Config
 from planrunner.model import Event, Outcome, State, Wait
@@ -46,7 +51,8 @@ def metric_names():
     ("page", "names"),
     [
         ("configuration", list(keys(Config))),
-        ("wrappers", [*keys(Wrapper), *Right]),
+        ("wrappers", list(keys(Wrapper))),
+        ("people", list(Right)),
         ("runs", [*State, *Outcome]),
         ("queue", typing.get_args(Wait.model_fields["kind"].annotation)),
         ("commands", list(commands(main))),
@@ -77,3 +83,14 @@ def test_the_examples_load(tmp_path, page, first_key, model):
     example = re.search(f"```yaml\n({first_key}:.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (tmp_path / "example.yaml").write_text(example[1])
     assert yamlfile.load(tmp_path / "example.yaml", model)
+
+
+@pytest.mark.parametrize("kind", SCHEMAS)
+def test_the_published_schemas_are_current_and_accept_the_examples(kind):
+    published = (ROOT / f"schemas/{kind}.json").read_text()
+    assert CliRunner().invoke(main, ["schema", kind]).output == published, "run make format"
+    validator = jsonschema.Draft202012Validator(json.loads(published))
+    pattern = {"roles": "roles.yaml", "wrapper": "wrappers/*"}.get(kind, "none")
+    for path in (ROOT / "rbac").glob(pattern):
+        validator.validate(yaml.safe_load(path.read_text()))
+    assert not validator.is_valid({"unknown": {"key": 1}})

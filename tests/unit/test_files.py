@@ -8,6 +8,7 @@ import pytest
 from planrunner.config import Config
 from planrunner.duration import parse_duration
 from planrunner.errors import ConfigError
+from planrunner.model import Identity
 from planrunner.policy.rules import load_policy
 from tests.lab import ROOT
 
@@ -72,7 +73,8 @@ def test_utf16_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("w", "plan: a\nallow: [helpdsk]", "no role 'helpdsk'; did you mean 'helpdesk'?"),
+        ("w", "plan: a\n<<: {allow: [admin]}", ":2: <<: a merge lets one key override"),
+        ("w", "plan: a\napproval:", ":2: approval.role: this key is required"),
         ("w", "plan: a\nfixed: {drain: no}", ":2: fixed.drain: YAML does not read no as text"),
         ("w", "plan: a\nfixed: {at: 22:30}", ":2: fixed.at: YAML does not read 22:30 as text"),
         ("w", "plan: a\nallow: []\nallow: [admin]", ":3: allow: this key appears twice"),
@@ -88,10 +90,10 @@ def test_utf16_is_refused_by_name(tmp_path):
 def test_a_wrapper_error_names_the_file_key_and_mend(tmp_path, name, text, message):
     shutil.copytree(ROOT / "rbac", tmp_path, dirs_exist_ok=True)
     (tmp_path / f"wrappers/{name}.yaml").write_text(text)
-    with pytest.raises(ConfigError) as raised:
-        load_policy(tmp_path)
-    assert str(raised.value).startswith(f"{tmp_path}/wrappers/{name}.yaml")
-    assert message in str(raised.value)
+    policy = load_policy(tmp_path)
+    assert policy.broken[name].startswith(f"{tmp_path}/wrappers/{name}.yaml")
+    assert message in policy.broken[name]
+    assert "hiplan" in policy.wrappers
 
 
 def test_a_wrapper_that_allows_nobody_is_nobodys(tmp_path):
@@ -99,7 +101,7 @@ def test_a_wrapper_that_allows_nobody_is_nobodys(tmp_path):
     (tmp_path / "wrappers/closed.yaml").write_text("plan: a")
     policy = load_policy(tmp_path)
     assert "closed" in policy.wrappers
-    assert "closed" not in policy.wrappers_for(policy.roles.caller("admin"))
+    assert "closed" not in policy.wrappers_for(policy.caller(Identity(user="admin")))
 
 
 @pytest.mark.parametrize(

@@ -47,11 +47,19 @@ def test_a_bare_tasks_heading_allows_no_task():
 
 
 @pytest.mark.parametrize(
-    "value", ["localhost", "a, localhost", "n1,LOCAL://y", [{"k": "ssh://h"}], {"remote://x": 1}]
+    "value",
+    [
+        "localhost",
+        "a, localhost",
+        "n1,LOCAL://y",
+        [{"k": "ssh://h"}],
+        {"remote://x": 1},
+        [{"config": {"transport": "local"}}],
+    ],
 )
 def test_a_value_that_could_leave_pcp_is_refused_at_any_depth(value):
     with pytest.raises(InvalidError) as raised:
-        check_params(wrapper(params={"v": {"type": "Any"}}), {"v": value})
+        check_params(wrapper(params={"v": {"type": "Any"}}), {"v": value}).require_pcp()
     assert raised.value.code == "leaves-pcp"
 
 
@@ -60,7 +68,7 @@ def test_a_value_that_could_leave_pcp_is_refused_at_any_depth(value):
 )
 def test_similar_values_pass(value):
     checked = check_params(wrapper(params={"v": {"type": "String"}}), {"v": value})
-    assert checked.plan_input.params == {"v": value}
+    assert (checked.plan_input.params, checked.leaving_pcp) == ({"v": value}, None)
 
 
 def test_an_optional_parameter_that_is_left_out_keeps_the_plans_own_default():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from planrunner.code.aliases import Aliases
 from planrunner.policy.conversion import from_text
 from planrunner.policy.type_parser import parse_type
 from planrunner.policy.types import MismatchError
@@ -33,9 +34,9 @@ ASK_PUPPET = """
 require 'json'
 require 'puppet'
 require 'puppet_pal'
-types, values = JSON.parse($stdin.read)
+types, values, modules = JSON.parse($stdin.read)
 Puppet.initialize_settings(ARGV)
-Puppet::Pal.in_tmp_environment('test', modulepath: [], facts: {}) do |pal|
+Puppet::Pal.in_tmp_environment('test', modulepath: [modules], facts: {}) do |pal|
   pal.with_script_compiler do |compiler|
     checks = types.map { |source| compiler.evaluate_string(source) }
     puts JSON.generate(checks.map { |type| values.map { |value| type.instance?(value) } })
@@ -44,10 +45,31 @@ end
 """
 
 
+ALIASES = {
+    "Lab::Word": "# A comment, with type A = in it.\ntype Lab::Word = Pattern[/^a#?/] # more",
+    "Lab::Deep::Pair": "type Lab::Deep::Pair = Tuple[\n  Lab::Word, /* one */\n  Integer,\n]",
+    "Lab::Tree": "type Lab::Tree = Array[Variant[Integer, Lab::Tree]]",
+    "Lab::Entry": "type Lab::Entry = Struct[\n 'a' => Optional[Integer[1]],\n]",
+}
+TYPES += [*ALIASES, "Optional[Lab::Word]", "Optional[Enum[\n  'a',\n  'b c']]", "Array[Hash]"]
+TYPES += ["Optional[Variant[String[1],Array[String[1]]]]", r"Pattern[/.*\.tar\.gz$/]", "Regexp"]
+VALUES += [[[1, [2]]], [[["a"]]], [{}], "x.tar.gz", "x.tar.gz\ny", {"a": 0}]
+
+
+def modules(folder, definitions):
+    for name, text in definitions.items():
+        module, *rest = name.lower().split("::")
+        path = folder.joinpath(module, "types", *rest).with_suffix(".pp")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return Aliases((folder,))
+
+
 async def test_types_accept_what_real_puppet_accepts(tmp_path):
+    aliases = modules(tmp_path / "modules", ALIASES)
     ruby = Path(program("puppet")).resolve().with_name("ruby")
     folders = [f"--{name}={tmp_path / name}" for name in ("confdir", "vardir", "codedir")]
-    question = json.dumps([TYPES, VALUES]).encode()
+    question = json.dumps([TYPES, VALUES, str(tmp_path / "modules")]).encode()
     ended = await execute(ruby, "-Eutf-8", "-e", ASK_PUPPET, "--", *folders, stdin=question)
     assert ended.code == 0, ended
     rows = json.loads(ended.out)
@@ -55,7 +77,7 @@ async def test_types_accept_what_real_puppet_accepts(tmp_path):
         (source, value)
         for source, row in zip(TYPES, rows, strict=True)
         for value, verdict in zip(VALUES, row, strict=True)
-        if parse_type(source).accepts(value) != verdict
+        if parse_type(source, aliases).accepts(value) != verdict
     ]
     assert disagreements == []
 
@@ -65,7 +87,6 @@ async def test_types_accept_what_real_puppet_accepts(tmp_path):
     [
         ("string", "column 1"),
         ("Strin", "did you mean 'String'"),
-        ("Stdlib::Port", "write out the type"),
         ("Integer[5, 1]", "does not take these arguments"),
         ("Boolean[1, 2]", "does not take these arguments"),
         ("Numeric[0, 1]", "does not take these arguments"),
@@ -141,3 +162,28 @@ def test_targets_are_only_certnames(given):
 def test_typed_text_is_converted_by_the_parameters_type(source, text, value):
     converted = from_text(text, parse_type(source))
     assert (converted, type(converted)) == (value, type(value))
+
+
+def test_an_alias_that_may_be_a_target_takes_only_certnames(tmp_path):
+    definitions = {
+        "Lab::One": r"type Lab::One = Variant[Pattern[/\A\S+\z/], Target, Array[Lab::One, 1, 1]]",
+        "Lab::Bare": "type Lab::Bare = Variant[String, Target]",
+    }
+    one, bare = (parse_type(name, modules(tmp_path, definitions)) for name in definitions)
+    assert (one.check("DB1, db1"), bare.check(["DB1"])) == (["db1"], "db1")
+    for value in ("a b", "localhost", "ssh://a", "all", []):
+        assert (one.accepts(value), bare.accepts(value)) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [
+        ("Lab::Missing", "no module has the type Lab::Missing"),
+        ("Variant[Lab::X, Integer]", "defined as itself"),
+        ("Pattern[/(?=a)/]", "in Lab::X: RE2 cannot run"),
+        ("Sensitive[String]", "outermost"),
+    ],
+)
+def test_an_alias_that_cannot_be_checked_says_why(tmp_path, definition, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_type("Lab::X", modules(tmp_path, {"Lab::X": f"type Lab::X = {definition}"}))

@@ -1,6 +1,7 @@
 # frozen_string_literal: true
 
 require_relative 'pool'
+require_relative 'run_as'
 
 module Planrunner
   # Every change that the warm launcher makes to Bolt. Each method is checked before it is changed.
@@ -50,6 +51,7 @@ module Planrunner
       patch(Bolt::Executor, TransportGuard, transport: %i[transport], queue_execute: %i[targets])
       patch(Bolt::Util.singleton_class, ContainerGuard, exec_docker: %i[cmd env])
       patch(Bolt::CLI, NoBundledContent, bundled_content: %i[options])
+      patch(Bolt::Transport::Orch, RunAsWarning, run_task_job: RunAsWarning::PARAMETERS)
       patch(Net::HTTP::Persistent, WidePool, initialize: WidePool::PARAMETERS)
     end
 

@@ -1,16 +1,26 @@
 # frozen_string_literal: true
 
-# The plain launcher's one change to Bolt, where the `bolt` command heeds RUBYOPT. Nothing relies on
-# it: it only makes many parallel steps safe on a busy machine.
+# The plain launcher's changes to Bolt, where the `bolt` command heeds RUBYOPT. Each is made as its
+# class is defined, if the method is the known one. No guard relies on them.
 require_relative 'pool'
+require_relative 'run_as'
 
 %w[RUBYLIB RUBYOPT].each { |name| ENV[name] = ENV.delete("PLANRUNNER_#{name}") }
 
-TracePoint.new(:end) do |trace|
-  next unless trace.path.end_with?('/net/http/persistent.rb') && trace.self.is_a?(Class)
-  next unless Module.instance_method(:name).bind(trace.self).call == 'Net::HTTP::Persistent'
+changes = {
+  'Net::HTTP::Persistent' => [Planrunner::WidePool, :initialize, '/net/http/persistent.rb'],
+  'Bolt::Transport::Orch' => [Planrunner::RunAsWarning, :run_task_job, '/bolt/transport/orch.rb']
+}
+name_of = Module.instance_method(:name)
 
-  trace.disable
-  known = trace.self.instance_method(:initialize).parameters.map(&:last)
-  trace.self.prepend(Planrunner::WidePool) if known == Planrunner::WidePool::PARAMETERS
+TracePoint.new(:end) do |trace|
+  name = name_of.bind(trace.self).call
+  change, method, file = changes[name]
+  next unless change && trace.path.end_with?(file)
+
+  changes.delete(name)
+  trace.disable if changes.empty?
+  defined = trace.self.method_defined?(method) || trace.self.private_method_defined?(method)
+  known = defined && trace.self.instance_method(method).parameters.map(&:last)
+  trace.self.prepend(change) if known == change::PARAMETERS
 end.enable

@@ -38,9 +38,8 @@ def upgrade() -> None:
         _required("created_at", sa.Double),
         _required("data", sa.JSON),
     )
-    op.create_table(
-        "tokens", _key("digest"), _required("user_name"), _required("created_at", sa.Double)
-    )
+    _create_people()
+    _create_audit()
     op.create_table(
         "workers", _key("id"), _required("expires_at", sa.Double), _required("standing", sa.JSON)
     )
@@ -61,6 +60,11 @@ def _create_runs() -> None:
         *map(_required, ["id", "wrapper", "state", "requester", "environment", "revision"]),
         *map(_optional, ["reason", "idempotency_key", "request_digest", "worker", "cancelled_by"]),
         _required("force", sa.Boolean),
+        _required("identity", sa.JSON),
+        _required("wrapper_digest"),
+        _optional("approver_role"),
+        _required("approvals_needed", sa.Integer),
+        _optional("queued_at", sa.Double),
         _required("priority", sa.Integer),
         _required("exclusive", sa.Boolean),
         _optional("max_concurrent", sa.Integer),
@@ -124,7 +128,55 @@ def _create_controls() -> None:
     op.create_table("turns", _key("requester"), _required("taken_at", sa.Double))
 
 
+def _create_people() -> None:
+    op.create_table(
+        "tokens",
+        _key("digest"),
+        *map(_required, ["id", "user_name"]),
+        _optional("wrappers", sa.JSON),
+        _required("created_at", sa.Double),
+        _optional("expires_at", sa.Double),
+        _optional("revoked_at", sa.Double),
+        sa.UniqueConstraint("id", name="tokens_id"),
+    )
+    op.create_table(
+        "approvals",
+        _run_key(),
+        _key("user_name"),
+        _required("identity", sa.JSON),
+        _optional("comment"),
+        _required("at", sa.Double),
+    )
+
+
+def _create_audit() -> None:
+    op.create_table(
+        "audit",
+        _key("number", sa.BigInteger().with_variant(sa.Integer, "sqlite")),
+        _required("at", sa.Double),
+        _required("action"),
+        *map(_optional, ["user_name", "run_id", "wrapper"]),
+        _required("details", sa.JSON),
+    )
+    op.create_index("audit_by_run", "audit", ["run_id"])
+    entry = sa.Column("entry", sa.BigInteger, sa.ForeignKey("audit.number"), primary_key=True)
+    op.create_table("audit_nodes", _key("node"), entry)
+    op.create_table("policy_files", _key("name"), _required("digest"))
+    for table in ("audit", "audit_nodes"):
+        for change in ("update", "delete"):
+            op.execute(
+                f"CREATE TRIGGER {table}_no_{change} BEFORE {change} ON {table}"
+                " BEGIN SELECT RAISE(ABORT, 'the audit record is append-only'); END"
+            )
+
+
 def _create_environments() -> None:
+    op.create_table(
+        "signatures",
+        *map(_key, ["revision", "plan"]),
+        _optional("parameters", sa.JSON),
+        _optional("error"),
+    )
     op.create_table(
         "environments",
         _key("name"),

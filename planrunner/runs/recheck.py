@@ -1,0 +1,121 @@
+"""Checking a waiting run again, since people and wrappers change while it waits."""
+
+from collections.abc import Collection, Mapping
+
+import structlog
+from sqlalchemy import Connection
+
+from planrunner.errors import RefusedError
+from planrunner.model import Identity, RunError, State, Verdict
+from planrunner.pe.https import PeError
+from planrunner.policy.roles import Caller
+from planrunner.runs.context import Context
+from planrunner.runs.fitness import unfit
+from planrunner.store import approvals, queue, tokens
+from planrunner.store.queue import Pending
+
+log = structlog.get_logger()
+
+PeUsers = Mapping[str, Identity | None]
+"""PE users by their ids, as they stand now. None is for one who is deleted or revoked."""
+
+
+def rejected(kind: str, message: str) -> Verdict:
+    return Verdict(state=State.REJECTED, error=RunError(kind=f"planrunner/{kind}", msg=message))
+
+
+def reject_if_stale(conn: Connection, context: Context, run: Pending, pe_users: PeUsers) -> bool:
+    """Reject a waiting run that could not be accepted or approved now, and tell whether it was."""
+    verdict = _objection(conn, context, run, pe_users)
+    if verdict and queue.finish(conn, run.id, verdict):
+        log.warning("run_rejected", run_id=run.id, why=verdict.error and verdict.error.msg)
+    return verdict is not None
+
+
+async def vet(context: Context, run_ids: Collection[str]) -> tuple[set[str], set[str]]:
+    """Check runs that are about to start, and reject those that fail.
+
+    Returns those that may start, and the requesters whose runs have to wait for PE's RBAC.
+    """
+
+    def read(conn: Connection) -> list[tuple[Pending, list[Identity]]]:
+        runs = queue.pending(conn, run_ids)
+        return [(run, [run.identity, *approvals.identities(conn, run.id)]) for run in runs]
+
+    await context.policies.refresh()
+    pe_users: dict[str, Identity | None] = {}
+    ready, unverified, answering = [], set(), context.rbac is not None
+    for run, people in await context.database.read(read):
+        for user_id in {each.pe_user for each in people if each.pe_user} - pe_users.keys():
+            try:
+                if answering and context.rbac:
+                    pe_users[user_id] = await context.rbac.user(user_id)
+            except PeError as error:
+                log.warning("rights_not_checked", run_id=run.id, error=str(error))
+                answering = False
+        if any(each.pe_user and each.pe_user not in pe_users for each in people):
+            unverified.add(run.requester)
+        elif run.created_at < context.policies.true_at:  # else its wrapper may be newer than ours
+            ready.append(run)
+
+    def objected(conn: Connection) -> list[Pending]:
+        return [run for run in ready if _objection(conn, context, run, pe_users)]
+
+    stale = await context.database.read(objected)
+    for run in stale:
+        await context.database.write(reject_if_stale, context, run, pe_users)
+    return {run.id for run in ready} - {run.id for run in stale}, unverified
+
+
+class Sweeper:
+    """Rejects runs as soon as the policy or a token changes, so that nobody waits for them."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._swept_for: object = None
+
+    async def step(self) -> None:
+        context, database = self._context, self._context.database
+        policy, true_at = context.policy, context.policies.true_at
+        now = id(policy), await database.read(tokens.count_revoked)
+        if self._swept_for == (policy, now):
+            return
+
+        def write(conn: Connection, batch: list[Pending]) -> None:
+            for run in batch:
+                reject_if_stale(conn, context, run, {})
+
+        runs = [run for run in await database.read(queue.pending) if run.created_at < true_at]
+        for start in range(0, len(runs), 200):
+            await database.write(write, runs[start : start + 200])
+        self._swept_for = policy, now
+
+
+def _objection(
+    conn: Connection, context: Context, run: Pending, pe_users: PeUsers
+) -> Verdict | None:
+    policy = context.policy
+
+    def caller(identity: Identity) -> Caller | None:
+        now = pe_users.get(identity.pe_user or "", identity)
+        revoked = identity.token and tokens.is_revoked(conn, identity.token)
+        return None if now is None or revoked else policy.caller(now)
+
+    if (requester := caller(run.identity)) is None:
+        return rejected("requester-revoked", f"{run.requester}'s token or PE user was revoked")
+    try:
+        wrapper = policy.wrapper_for(requester, run.wrapper)
+    except RefusedError as error:
+        return rejected(error.code, f"since its submit, things have changed: {error}")
+    if wrapper.digest != run.wrapper_digest:
+        return rejected("wrapper-changed", "the wrapper has changed since its submit; submit again")
+    if found := unfit(conn, context, wrapper, run.revision):
+        return rejected("wrapper-disabled", f"the wrapper does not fit its code: {found.detail}")
+    people = {requester.user}
+    for identity in approvals.identities(conn, run.id) if wrapper.approval else ():
+        approver = caller(identity)
+        role = wrapper.approval and wrapper.approval.role
+        if approver is None or role not in approver.approves_as or approver.user in people:
+            return rejected("approval-void", f"{identity.user} may no longer approve it")
+        people.add(approver.user)
+    return None

@@ -1,0 +1,71 @@
+"""The audit record. Each entry is written in the transaction of what it records.
+
+Triggers refuse any change to an entry.
+"""
+
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from planrunner.model import AuditEntry
+from planrunner.store.schema import approvals, audit, audit_nodes, runs
+from planrunner.wire import AuditPage, AuditQuery
+
+
+def append(
+    conn: Connection,
+    action: str,
+    user: str | None,
+    details: Mapping[str, Any],
+    *,
+    wrapper: str | None = None,
+    run_id: str | None = None,
+    nodes: Collection[str] = (),
+) -> None:
+    row = {"action": action, "user_name": user, "wrapper": wrapper, "run_id": run_id}
+    entry = audit.insert().values(**row, at=time.time(), details=details).returning(audit.c.number)
+    number = conn.execute(entry).scalar_one()
+    if nodes:
+        conn.execute(audit_nodes.insert(), [{"node": node, "entry": number} for node in nodes])
+
+
+def of_run(
+    conn: Connection,
+    action: str,
+    run_id: str,
+    details: Mapping[str, Any],
+    *,
+    user: str | None = None,
+    nodes: Collection[str] = (),
+) -> None:
+    """Record something about a run, with all that is needed to read the entry by itself."""
+    about = [runs.c.wrapper, runs.c.requester, runs.c.environment, runs.c.revision]
+    run = conn.execute(select(*about).where(runs.c.id == run_id)).one()._asdict()
+    approvers = select(approvals.c.user_name).where(approvals.c.run_id == run_id)
+    run["approved_by"] = list(conn.scalars(approvers.order_by(approvals.c.at)))
+    wrapper = run.pop("wrapper")
+    user = user or run["requester"]
+    append(conn, action, user, {**run, **details}, wrapper=wrapper, run_id=run_id, nodes=nodes)
+
+
+def page(conn: Connection, wanted: AuditQuery) -> AuditPage:
+    """List entries, oldest first."""
+    query = select(audit, audit.c.user_name.label("user"), audit.c.run_id.label("run"))
+    same = {
+        "run_id": wanted.run,
+        "user_name": wanted.user,
+        "wrapper": wanted.wrapper,
+        "action": wanted.action,
+    }
+    query = query.where(*(audit.c[name] == value for name, value in same.items() if value))
+    if wanted.node:
+        query = query.join(audit_nodes).where(audit_nodes.c.node == wanted.node.strip().lower())
+    if wanted.since:
+        query = query.where(audit.c.at >= wanted.since.timestamp())
+    query = query.where(audit.c.number >= (wanted.cursor or 0)).order_by(audit.c.number)
+    rows = conn.execute(query.limit(wanted.limit + 1)).mappings().all()
+    items = list(map(AuditEntry.model_validate, rows))
+    beyond = items[wanted.limit :]
+    return AuditPage(items=items[: wanted.limit], next_cursor=beyond[0].number if beyond else None)

@@ -1,0 +1,57 @@
+"""`wrap`, `check` and `can`, with no service running."""
+
+import shutil
+
+from tests.lab import ROOT, TARGETS
+
+
+async def test_a_drafted_wrapper_passes_check_and_a_leaky_one_fails_with_its_line(real_lab):
+    lab, wrappers = real_lab, real_lab.site.root / "rbac/wrappers"
+    folders = ["--rbac", wrappers.parent, "--code", lab.live]
+    draft = (await lab.cli("wrap", "solarch::secret", *folders)).out
+    assert "No caller can supply pin" in draft
+    (wrappers / "drafted.yaml").write_text(draft)
+    (wrappers / "leaky.yaml").write_text(draft.replace('"Sensitive[String]"', "String"))
+    lab.wrap("gone", plan="solarch::nope", allow=["helpdsk"])
+    lab.wrap("hiplan", params={"message": {"type": "Pattern[/^a$/]"}})
+    ended = await lab.cli("check", *folders)
+    expected = [
+        f"Warning: {wrappers}/hiplan.yaml:9: params.message.type: ^ and $ in /^a$/ match at each",
+        f"Error: {wrappers}/gone.yaml:1: allow: roles.yaml has no role 'helpdsk'; did you mean",
+        f"Error: {wrappers}/gone.yaml:6: plan: Bolt cannot load the plan solarch::nope",
+        f"Error: {wrappers}/leaky.yaml:6: params.password: the plan's type is Sensitive[String]",
+    ]
+    lines = ended.err.splitlines()
+    assert (ended.code, len(lines)) == (2, 4), ended
+    assert [line[: len(start)] for line, start in zip(lines, expected, strict=True)] == expected
+
+
+async def test_the_shipped_examples_pass_check(either_lab):
+    await either_lab.configure()
+    shutil.rmtree(either_lab.site.root / "rbac")
+    shutil.copytree(ROOT / "rbac", either_lab.site.root / "rbac")
+    ended = await either_lab.cli("check", "--strict", "-c", either_lab.config_file)
+    assert ended == (0, "No faults in 3 roles and 3 wrappers; each fits its plan.\n", "")
+
+
+async def test_without_bolt_check_says_that_it_could_not_check_the_plans(lab):
+    await lab.configure(bolt={"command": "./nowhere"})
+    ended = await lab.cli("check", "-c", lab.config_file)
+    assert (ended.code, "cannot check the plans" in ended.err) == (2, True)
+    assert "were not checked" in (await lab.cli("check", "--no-plans", "-c", lab.config_file)).out
+
+
+async def test_can_gives_the_rule_behind_a_yes_or_a_no(lab):
+    lab.set_roles(helpdesk={"users": ["helpdesk1"], "pe_roles": ["Help desk"]})
+    lab.wrap("web", plan="a", params=TARGETS, nodes={"match": "web*"}, approval={"role": "admin"})
+    await lab.configure(protected_nodes=["web0"])
+    for arguments, code, said in (
+        (["HelpDesk1", "web", "targets=web1"], 0, "its users lists helpdesk1"),
+        (["x", "web", "--pe-role", "help desk"], 0, "1 other people with the role admin approve"),
+        (["auditor", "web"], 1, "web has allow: [helpdesk, admin]"),
+        (["admin", "web", "targets=db1"], 1, "No: the wrapper may not touch 'db1'; it allows web*"),
+        (["admin", "web", "targets=web0"], 1, "by exact name"),
+        (["admin", "web", "-e", "test"], 1, "web has environments: [production]"),
+    ):
+        ended = await lab.cli("can", *arguments, "-c", lab.config_file)
+        assert (ended.code, said in ended.out) == (code, True), ended
