@@ -9,15 +9,16 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from planrunner.errors import ConfigError, suggest
+from planrunner.printable import printable
 
 Model = TypeVar("Model", bound=BaseModel)
 Location = Sequence[str | int]
 
-# The spellings that mean to YAML what they mean to a reader. `no`, `22:30` and `010` do not.
+# The spellings that mean to YAML what they do to a reader. `no`, `22:30`, `010` and `1.10` do not.
 _PLAIN = {
     "bool": "(?i:true|false)",
     "int": r"[-+]?(0|[1-9]\d*)",
-    "float": r"[-+]?\d*\.\d*([eE][-+]\d+)?",
+    "float": r"[-+]?\d*\.(0?|\d*[1-9])([eE][-+]\d\d?)?",
     "timestamp": "(?!)",
 }
 _MENDS = {
@@ -83,6 +84,8 @@ def load(path: Path, model: type[Model]) -> Model:
     except ValidationError as error:
         faults = [_describe(path, root, fault) for fault in error.errors()]
         raise ConfigError("\n".join(faults)) from error
+    except (ValueError, OverflowError, LookupError) as error:  # PyYAML lets these through
+        raise ConfigError(f"{path}: not valid YAML: {error}; put that value in quotes") from error
 
 
 def fault_at(path: Path, location: Location, problem: str) -> str:
@@ -109,6 +112,9 @@ def _refuse_surprises(path: Path, node: yaml.Node | None, location: Location) ->
             _refuse_surprises(path, item, (*location, index))
     elif isinstance(node, yaml.ScalarNode):
         kind = node.tag.rpartition(":")[2]
+        if re.search("[\\ud800-\\udfff]", node.value):
+            problem = "YAML does not join \\ud800 escapes; write the character itself"
+            raise ConfigError(_fault(path, node, location, problem))
         if kind in _PLAIN and not re.fullmatch(_PLAIN[kind], node.value):
             other = {"bool": ", or write true or false", "timestamp": ""}.get(
                 kind, ", or write a plain decimal number"
@@ -140,5 +146,5 @@ def _find(node: yaml.Node | None, location: Location) -> yaml.Node | None:
 
 def _fault(path: Path, node: yaml.Node | None, location: Location, problem: str) -> str:
     line = f":{node.start_mark.line + 1}" if node else ""
-    key = ".".join(map(str, location))
+    key = printable(".".join(map(str, location)))
     return f"{path}{line}: {key}: {problem}" if key else f"{path}{line}: {problem}"

@@ -17,7 +17,8 @@ from planrunner.duration import parse_duration
 from planrunner.errors import ConfigError, PlanrunnerError
 from planrunner.logs import configure_logging
 from planrunner.model import Identity
-from planrunner.policy.roles import user_name
+from planrunner.policy.roles import People, user_name
+from planrunner.policy.rules import load_people
 from planrunner.store import tokens
 
 commands = click.Group()
@@ -118,15 +119,20 @@ def list_tokens(config: Config) -> None:
 @token.command()
 @_config
 @click.argument("token_id", metavar="[ID]", required=False)
-@click.option("--user", help="Revoke all of this user's tokens instead.")
+@click.option("--user", help="Revoke all of this person's tokens instead.")
 def revoke(config: Config, token_id: str | None, user: str | None) -> None:
     """Revoke a token. The runs that it has submitted and that still wait are rejected."""
     if (token_id is None) == (user is None):
         raise click.UsageError("give either an id from `planrunner token list`, or --user")
-    wanted = user_name(token_id or user or "")
+    wanted, person = user_name(token_id or user or ""), People({}).person
+    try:
+        person = load_people(config.rbac_dir).person
+    except ConfigError as error:  # a broken file must not stand in the way
+        click.echo(f"Warning: tokens under a person's other names are missed: {error}", err=True)
 
     def write(conn: Connection) -> list[str]:
-        found = [each for each in tokens.every(conn) if wanted == (each.user if user else each.id)]
+        every = tokens.every(conn)
+        found = [t for t in every if (person(t.user) == person(wanted) if user else t.id == wanted)]
         if not found:
             raise PlanrunnerError("no token matches; `planrunner token list` shows their ids")
         for each in found:

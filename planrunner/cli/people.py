@@ -88,7 +88,7 @@ def _since(ctx: click.Context, param: click.Parameter, text: str | None) -> date
     except ValueError:
         try:
             return datetime.fromisoformat(text.strip()).astimezone()
-        except ValueError:
+        except (ValueError, OverflowError):
             raise click.BadParameter("write a time such as 2h or 2026-03-01T22:30") from None
 
 

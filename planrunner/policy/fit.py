@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from planrunner.errors import suggest
 from planrunner.policy import types
-from planrunner.policy.type_parser import Aliases, parse_type
+from planrunner.policy.type_parser import Aliases, InnerSensitiveError, parse_type
 from planrunner.policy.types import MismatchError, PuppetType
 from planrunner.policy.wrappers import Param, Wrapper
 
@@ -82,11 +82,14 @@ def _misfit(
     wrapper: Wrapper, name: str, declared: Mapping[str, Any], aliases: Aliases
 ) -> str | None:
     theirs, param = declared["type"], wrapper.params.get(name)
-    if re.search(r"\bSensitive\b", str(theirs)):
-        if not declared.get("sensitive"):
-            return f"Bolt accepts no value for {theirs}; make it a plain Sensitive[T] in the plan"
-        if not (param and param.sensitive):
-            return f"the plan's type is {theirs}, so this would show a secret; declare it {theirs}"
+    try:
+        parse_type(str(theirs), aliases)
+    except InnerSensitiveError:
+        return f"Bolt accepts no value for {theirs}; make it a plain Sensitive[T] in the plan"
+    except ValueError:
+        pass
+    if re.search(r"\bSensitive\b", str(theirs)) and not (param and param.sensitive):
+        return f"the plan's type is {theirs}, so this would show a secret; declare it {theirs}"
     if (expected := plans_type(declared, aliases)) is None:
         return None
     if param is None:

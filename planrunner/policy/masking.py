@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from planrunner.printable import printable
+
 MASK = "[masked]"
 
 
@@ -15,6 +17,10 @@ def _spellings(text: str) -> set[str]:
         *(text, quoted, json.dumps(text)[1:-1]),
         text.replace("'", "\\'"),
         re.sub(r"[\\']", r"\\\g<0>", text),
+        printable(text),
+        re.sub(r"\\u00([01][0-9a-f])", lambda code: rf"\u{{{int(code[1], 16):X}}}", quoted).replace(
+            "$", "\\$"
+        ),
         quoted.replace("$", "\\$"),
         re.sub(r"#(?=[{$@])", r"\\#", quoted),
     }

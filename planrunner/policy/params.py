@@ -57,18 +57,29 @@ def check_params(
     if wrapper.nodes.into:
         values[wrapper.nodes.into] = Targets(queried)
     hidden = [name for name, param in wrapper.params.items() if param.sensitive and name in values]
-    secrets = [
-        str(leaf)
-        for leaf in leaves([values[name] for name in hidden])
-        if leaf is not None and not isinstance(leaf, bool)
-    ]
+    secrets = _secrets([values[name] for name in hidden])
     masker = Masker(secrets)
+    for name in values if wrapper.approval else ():
+        # The caller chooses the secret, and so could choose what an approver does not see.
+        if name not in hidden and masker.value(values[name]) != values[name]:
+            message = f"parameter '{name}' holds part of a secret, so approvers could not read it"
+            raise InvalidError("secret-in-plain-value", message)
     return CheckedParams(
         plan_input=PlanInput(params=values | wrapper.fixed, secrets=secrets),
         shown={name: MASK if name in hidden else masker.value(v) for name, v in values.items()},
         nodes=list(dict.fromkeys([*named_nodes(values), *wrapper.fixed_nodes])),
         leaving_pcp=next((name for name in given if leaves_pcp(values[name])), None),
     )
+
+
+def masker_for(wrapper: Wrapper, given: Mapping[str, Any]) -> Masker:
+    """Mask the secrets of a request that was refused, also where they were read as certnames."""
+    secrets = _secrets([given.get(name) for name, p in wrapper.params.items() if p.sensitive])
+    return Masker([*secrets, *map(str.lower, secrets)])
+
+
+def _secrets(values: list[Any]) -> list[str]:
+    return [str(leaf) for leaf in leaves(values) if leaf is not None and not isinstance(leaf, bool)]
 
 
 def _require_known(wrapper: Wrapper, name: str) -> None:

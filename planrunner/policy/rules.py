@@ -1,5 +1,6 @@
 """All the roles, people and wrappers in `rbac_dir`."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from planrunner.errors import (
 from planrunner.model import Identity
 from planrunner.policy.roles import Caller, People, Roles
 from planrunner.policy.wrappers import NAME, Wrapper
+from planrunner.printable import printable
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,12 @@ def load_policy(rbac_dir: Path) -> Policy:
 
 
 def load_roles(rbac_dir: Path) -> tuple[Roles, People]:
+    return yamlfile.load(rbac_dir / "roles.yaml", Roles), load_people(rbac_dir)
+
+
+def load_people(rbac_dir: Path) -> People:
     path = rbac_dir / "people.yaml"
-    people = yamlfile.load(path, People) if path.exists() else People({})
-    return yamlfile.load(rbac_dir / "roles.yaml", Roles), people
+    return yamlfile.load(path, People) if os.path.lexists(path) else People({})
 
 
 def load_wrappers(rbac_dir: Path) -> tuple[dict[str, Wrapper], dict[str, str]]:
@@ -81,7 +86,7 @@ def load_wrappers(rbac_dir: Path) -> tuple[dict[str, Wrapper], dict[str, str]]:
                 )
             wrappers[path.stem] = yamlfile.load(path, Wrapper)
         except ConfigError as error:
-            broken[path.stem] = str(error)
+            broken[printable(path.stem)] = printable(str(error))
     return wrappers, broken
 
 

@@ -47,6 +47,10 @@ class _Regex:
     source: str
 
 
+class InnerSensitiveError(ValueError):
+    """Sensitive stands inside another type, or behind an alias."""
+
+
 class _ArgumentsError(Exception):
     """A type was given arguments that it does not take."""
 
@@ -82,7 +86,9 @@ def _parse(source: str, *, outermost: bool) -> lark.ParseTree:
         ) from None
     inner = (each for each in tree.find_data("type") if not (outermost and each is tree))
     if any(each.children[0] == "Sensitive" for each in inner):
-        raise ValueError("Bolt wraps only a plain Sensitive[T]; make Sensitive the outermost type")
+        raise InnerSensitiveError(
+            "Bolt wraps only a plain Sensitive[T]; make Sensitive the outermost type"
+        )
     return tree
 
 
@@ -118,7 +124,7 @@ class _Builder:
         try:
             meaning = self.build(_parse(source, outermost=False))
         except ValueError as error:
-            raise ValueError(f"in {name}: {error}") from None
+            raise type(error)(f"in {name}: {error}") from None
         if any(
             isinstance(option, types.Alias) and option is alias for option in meaning.alternatives()
         ):

@@ -81,6 +81,13 @@ class Nodes(Section):
     into: ParamName | None = None
     max: Count | None = None
 
+    @field_validator("max")
+    @classmethod
+    def _bare_max_is_no_limit_by_accident(cls, most: int | None) -> int:
+        if most is None:
+            raise ValueError("write a number, or leave the key out")
+        return most
+
     @model_validator(mode="after")
     def _into_has_a_query(self) -> Self:
         if self.into and not self.query:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from planrunner.errors import ForbiddenError, RefusedError, UnavailableError
-from planrunner.policy.roles import Caller, Right
+from planrunner.policy.roles import Caller, Right, user_name
 from planrunner.runs.context import Context
 from planrunner.store import audit
 from planrunner.wire import AuditPage, AuditQuery
@@ -38,4 +38,5 @@ async def refusals_recorded(context: Context, caller: Caller, what: str) -> Asyn
 async def read_audit(context: Context, caller: Caller, query: AuditQuery) -> AuditPage:
     if Right.VIEW_ALL not in caller.rights:
         raise ForbiddenError("audit-not-allowed", f"{caller.user} has no role that can view_all")
-    return await context.database.read(audit.page, query)
+    person = query.user and context.policy.people.person(user_name(query.user))
+    return await context.database.read(audit.page, query.model_copy(update={"user": person}))

@@ -19,8 +19,8 @@ class Rates:
         self.submits = RateLimit(limits.submits_per_minute, "submits")
         self.refusals = RateLimit(limits.refusals_per_minute, "refused requests")
         self.logins = RateLimit(limits.failed_logins_per_minute, "failed logins")
-        self.good_tokens: dict[bytes, None] = {}
-        """Hashes of the PE tokens that were lately valid, oldest first."""
+        self.tried_tokens: dict[bytes, bool] = {}
+        """Hashes of the PE tokens that were lately valid, or are being checked. Oldest first."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from planrunner.errors import UnauthenticatedError, UnavailableError
+from planrunner.model import Identity
 from planrunner.pe.https import PeError
 from planrunner.pe.rbac import Rbac
 from planrunner.policy.roles import Caller, user_name
@@ -19,7 +20,7 @@ _MOST_REMEMBERED = 10_000
 
 
 async def authenticate(context: Context, token: str, address: str) -> Caller:
-    """A good token is never held up by others' failures, which behind a proxy share its address."""
+    """Behind a proxy all share one address, so failures hold up no token that is known as good."""
     policy, rates = context.policy, context.rates
     if token.startswith(tokens.PREFIX) or not policy.roles.use_pe:
         found = await context.database.read(tokens.find, token)
@@ -30,16 +31,31 @@ async def authenticate(context: Context, token: str, address: str) -> Caller:
         await _audit_failure(context, found.user if found else None, address, why)
         mend = "an administrator makes one with `planrunner token create`"
         raise UnauthenticatedError("unknown-token", f"{why}; {mend}")
-    digest = hashlib.sha256(token.encode(errors="replace")).digest()
-    keys = [] if rates.good_tokens.pop(digest, True) is None else [address]
-    identity = await _ask_pe(context, keys, lambda rbac: rbac.identify(token))
+    return context.policy.caller(await _pe_identity(context, token, address))
+
+
+async def _pe_identity(context: Context, token: str, address: str) -> Identity:
+    """Only the first use of a token counts as an attempt, and only until it proves good."""
+    known, digest = (
+        context.rates.tried_tokens,
+        hashlib.sha256(token.encode(errors="replace")).digest(),
+    )
+    first = known.pop(digest, True)
+    known[digest] = False
+    if len(known) > _MOST_REMEMBERED:
+        del known[next(iter(known))]
+    try:
+        identity = await _ask_pe(context, [address] * first, lambda rbac: rbac.identify(token))
+    except BaseException:
+        if first:
+            known.pop(digest, None)
+        raise
     if identity is None:
-        await _audit_failure(context, None, address, why := "PE does not accept the token")
+        why = "PE does not accept the token"
+        if known.pop(digest, None) is not None:
+            await _audit_failure(context, None, address, why)
         raise UnauthenticatedError("unknown-token", f"{why}; `planrunner login` gets a new one")
-    rates.good_tokens[digest] = None
-    if len(rates.good_tokens) > _MOST_REMEMBERED:
-        del rates.good_tokens[next(iter(rates.good_tokens))]
-    return context.policy.caller(identity)
+    return identity
 
 
 async def log_in(context: Context, request: LoginRequest, address: str) -> str:

@@ -17,10 +17,10 @@ from planrunner.store import workers
 def protected_nodes(config: Config) -> list[str]:
     """Return globs for the primary, this host and the configured nodes. It may block on DNS."""
     primary = urlsplit(config.orchestrator.url).hostname or ""
-    hosts = {name.lower() for name in (primary, socket.gethostname(), socket.getfqdn())}
+    names = (primary, socket.gethostname(), socket.getfqdn(), *config.protected_nodes)
+    hosts = {name.strip().lower() for name in names}
     # A short name may stand for a certname in any domain.
-    hosts |= {f"{name}.*" for name in hosts if "." not in name}
-    return sorted(hosts | {name.strip().lower() for name in config.protected_nodes})
+    return sorted(hosts | {f"{name}.*" for name in hosts if "." not in name})
 
 
 def service_reach(conn: Connection, context: Context) -> tuple[list[str], bool]:

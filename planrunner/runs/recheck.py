@@ -77,8 +77,8 @@ class Sweeper:
     async def step(self) -> None:
         context, database = self._context, self._context.database
         policy, true_at = context.policy, context.policies.true_at
-        now = id(policy), await database.read(tokens.count_revoked)
-        if self._swept_for == (policy, now):
+        now = policy, await database.read(tokens.count_revoked)
+        if self._swept_for == now:
             return
 
         def write(conn: Connection, batch: list[Pending]) -> None:
@@ -88,7 +88,7 @@ class Sweeper:
         runs = [run for run in await database.read(queue.pending) if run.created_at < true_at]
         for start in range(0, len(runs), 200):
             await database.write(write, runs[start : start + 200])
-        self._swept_for = policy, now
+        self._swept_for = now
 
 
 def _objection(

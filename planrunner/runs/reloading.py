@@ -11,6 +11,7 @@ import structlog
 
 from planrunner.errors import ConfigError, UnavailableError
 from planrunner.policy.rules import Policy, load_roles, load_wrappers, wrapper_files
+from planrunner.printable import printable
 from planrunner.store import policy_files
 from planrunner.store.database import Database
 
@@ -81,7 +82,7 @@ class PolicySource:
             faults.append(str(error))
         for path in self._files():
             with suppress(OSError):
-                name = str(path.relative_to(self._folder))
+                name = printable(str(path.relative_to(self._folder)))
                 digests[name] = hashlib.sha256(path.read_bytes()).hexdigest()
         return policy, faults, digests
 

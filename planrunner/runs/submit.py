@@ -20,7 +20,7 @@ from planrunner.errors import (
 )
 from planrunner.model import Environment, Priority, Run, Terms
 from planrunner.policy.masking import Masker
-from planrunner.policy.params import CheckedParams, check_params
+from planrunner.policy.params import CheckedParams, check_params, masker_for
 from planrunner.policy.roles import Caller
 from planrunner.policy.rules import disabled
 from planrunner.policy.scope import require_nodes
@@ -44,6 +44,10 @@ async def submit(context: Context, caller: Caller, request: RunRequest, key: str
         run = await _Submission(context, caller, request, key).accept()
     except RefusedError as error:
         error.wrapper = request.wrapper
+        if wrapper := context.policy.wrappers.get(request.wrapper):
+            masker = masker_for(wrapper, request.params)
+            error.args = (masker.text(str(error)),)
+            error.nodes = [node for node in error.nodes if masker.text(node) == node]
         raise
     log.info("run_accepted", run_id=run.id, wrapper=run.wrapper, requester=run.requester)
     return run

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from planrunner.model import AuditEntry
-from planrunner.store.schema import approvals, audit, audit_nodes, runs
+from planrunner.store.schema import approvals, audit, audit_nodes, run_nodes, runs
 from planrunner.wire import AuditPage, AuditQuery
 
 
@@ -38,9 +38,14 @@ def of_run(
     details: Mapping[str, Any],
     *,
     user: str | None = None,
-    nodes: Collection[str] = (),
+    nodes: Collection[str] | None = None,
 ) -> None:
-    """Record something about a run, with all that is needed to read the entry by itself."""
+    """Record something about a run, with all that is needed to read the entry by itself.
+
+    Without `nodes`, it concerns all of the run's.
+    """
+    if nodes is None:
+        nodes = conn.scalars(select(run_nodes.c.node).where(run_nodes.c.run_id == run_id)).all()
     about = [runs.c.wrapper, runs.c.requester, runs.c.environment, runs.c.revision]
     run = conn.execute(select(*about).where(runs.c.id == run_id)).one()._asdict()
     approvers = select(approvals.c.user_name).where(approvals.c.run_id == run_id)

@@ -52,7 +52,13 @@ async def test_it_takes_other_people_of_the_role_each_counted_once(lab):
 
     exported = (await lab.cli("audit", "--node", "DB07", "--format", "json")).out
     entries = list(map(json.loads, exported.splitlines()))
-    assert [entry["action"] for entry in entries] == ["request", "job", "end"]
+    assert [entry["action"] for entry in entries] == [
+        "request",
+        "approval",
+        "approval",
+        "job",
+        "end",
+    ]
     line = (await lab.cli("audit", "--node", "db07", "--action", "job")).out
     for fact in ("job  helpdesk1", "approved_by=helpdesk2,auditor", f"revision={run.revision}"):
         assert fact in line

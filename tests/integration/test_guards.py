@@ -21,8 +21,14 @@ async def test_protected_nodes_pass_only_by_exact_name_wherever_they_come_from(r
     shim = {"tasks": ["bolt_shim::command"]}
     real_lab.wrap("any", **HOST, **shim)
     real_lab.wrap("exact", **HOST, **shim, nodes={"match": ["ca1.example.com"]})
-    lab = await real_lab.start(protected_nodes=["CA*.example.com"])
-    for node in ("ca1.example.com", "ca1.example.com.", "127.0.0.1", socket.gethostname()):
+    lab = await real_lab.start(protected_nodes=["CA*.example.com", "compiler1"])
+    for node in (
+        "ca1.example.com",
+        "ca1.example.com.",
+        "127.0.0.1",
+        "compiler1.example.com",
+        socket.gethostname(),
+    ):
         if node != "localhost":
             assert (await lab.post_run("long", {"targets": node})).body["code"] == "node-protected"
     assert (
@@ -145,3 +151,12 @@ async def test_code_always_publishes_and_disables_only_the_wrappers_that_it_brea
         assert f"planrunner_wrapper_disabled{{{labels}}} 1.0" in metrics
     lab.site.edit({f"{plans}/long.pp": "plan solarch::long (TargetSpec $targets, $seconds) {}"})
     await lab.answers(None, "long", {"targets": "a"})
+
+
+async def test_a_secret_that_slips_into_a_refused_request_stays_out_of_the_record(lab):
+    lab.wrap("secret", **SECRET, nodes={"match": "web*"})
+    await lab.start()
+    for secret in ("Hunter2!x", "Hunter2"):
+        reply = await lab.post_run("secret", {"targets": f"web1 {secret}", "password": secret})
+        assert "'[masked]'" in reply.body["detail"]
+    assert (len(await lab.audit("action=refusal")), b"unter2" in lab.stored()) == (2, False)

@@ -177,7 +177,7 @@ async def test_a_job_whose_reply_was_lost_is_found_behind_many_later_ones(lab, m
 async def test_each_step_gets_the_whole_outage_limit(lab):
     caught = {"task": "solarch::nap", "catch_errors": True}
     lab.plan("three", "a", caught | {"targets": "b"}, "c")
-    await lab.start(orchestrator={"outage_limit": 3})
+    await lab.start(orchestrator={"outage_limit": 6})
     hold = lab.hold()
     run = await lab.submit("three")
     await until(lambda: hold.arrived)

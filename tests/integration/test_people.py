@@ -1,6 +1,7 @@
 """Tokens, PE's users, rate limits, and rights that change while a run waits."""
 
 import asyncio
+import os
 import stat
 
 import pytest
@@ -151,3 +152,23 @@ async def test_policy_reloads_and_a_broken_file_breaks_only_itself(lab):
         "changed",
     ]
     assert "planrunner_policy_faults 1.0" in (await lab.http("GET", "/metrics")).body
+
+
+async def test_a_good_pe_token_is_no_failed_login_however_often_it_is_used_at_once(pe_lab):
+    lab = await pe_lab.start()
+    replies = await asyncio.gather(*(lab.http("GET", RUNS, user="carol") for _ in range(30)))
+    assert {reply.status for reply in replies} == {200}
+
+
+async def test_revoking_a_person_covers_their_other_names(lab):
+    (lab.site.root / "rbac/people.yaml").write_text("helpdesk1: [helpdesk2]")
+    await lab.start()
+    await lab.cli("token", "revoke", "--user", "helpdesk1", "-c", lab.config_file)
+    assert (await lab.post_run("inner", user="helpdesk2")).status == 401
+
+
+async def test_a_file_name_that_is_not_utf8_breaks_neither_metrics_nor_audit(lab):
+    (lab.site.root / "rbac/wrappers" / os.fsdecode(b"caf\xe9.yaml")).write_text("plan: a")
+    await lab.start()
+    assert (await lab.http("GET", "/metrics")).status == 200
+    await until(lambda: lab.audit("action=policy_change"))

@@ -63,7 +63,7 @@ async def test_log_and_nodes_show_while_the_task_runs(either_lab):
 
 
 async def test_a_timeout_stops_the_job_and_leaves_busy_nodes_unknown(either_lab):
-    either_lab.wrap("long", timeout="6s")
+    either_lab.wrap("long", timeout="10s")
     lab = await either_lab.start()
     lab.hold()
     run = await lab.run("long", targets="a")

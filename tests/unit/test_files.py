@@ -74,6 +74,12 @@ def test_utf16_is_refused_by_name(tmp_path):
     ("name", "text", "message"),
     [
         ("w", "plan: a\n<<: {allow: [admin]}", ":2: <<: a merge lets one key override"),
+        ("w", "plan: a\nnodes: {max: }", ":2: nodes.max: write a number"),
+        ("w", "plan: a\nfixed: {n: 1.10}", "YAML does not read 1.10 as text"),
+        ("w", "plan: a\nfixed: {n: 1.0e+999}", "YAML does not read 1.0e+999 as text"),
+        ("w", "plan: a\nfixed: {n: !!float .}", "not valid YAML"),
+        ("w", 'plan: a\ndescription: "\\U00110000"', "not valid YAML"),
+        ("w", 'plan: a\ndescription: "\\ud83d\\ude00"', "write the character itself"),
         ("w", "plan: a\napproval:", ":2: approval.role: this key is required"),
         ("w", "plan: a\nfixed: {drain: no}", ":2: fixed.drain: YAML does not read no as text"),
         ("w", "plan: a\nfixed: {at: 22:30}", ":2: fixed.at: YAML does not read 22:30 as text"),

@@ -7,8 +7,8 @@ from planrunner.policy.fit import misfits, warnings
 from planrunner.policy.wrappers import Wrapper
 
 
-def no_aliases(name):
-    return None
+def aliases(name):
+    return {"Lab::Secret": "Sensitive[String]"}.get(name)
 
 
 def declared(source, **more):
@@ -37,6 +37,7 @@ def param(source, **more):
         (param("String"), "Sensitive[String]", "params.p: the plan's type is Sensitive[String]"),
         ({"fixed": {"p": "x"}}, "Sensitive[String]", "fixed.p: the plan's type is Sensitive"),
         (param("Sensitive[String]"), "Optional[Sensitive[String]]", "Bolt accepts no value"),
+        (param("String"), "Lab::Secret", "Bolt accepts no value"),
         (param("String"), "Integer", "no value of it is a Integer"),
         (param("String"), "TargetSpec", "the plan takes it as targets"),
         (param("Optional[String]"), "String", "callers may leave it out"),
@@ -46,7 +47,7 @@ def param(source, **more):
     ],
 )
 def test_a_wrapper_fits_its_plan_or_is_told_why_not(fields, plans, fault):
-    found = list(map(str, misfits(wrapper(**fields), {"p": declared(plans)}, no_aliases)))
+    found = list(map(str, misfits(wrapper(**fields), {"p": declared(plans)}, aliases)))
     assert [fault in each for each in found] == [True] * bool(fault), found
 
 
@@ -64,15 +65,15 @@ def test_a_draft_is_closed_and_fits_also_with_its_optional_lines_uncommented():
         "results": declared("Optional[ResultSet]", default_value="undef"),
         "password": declared("Sensitive[String]"),
     }
-    text = draft_wrapper("a", {"description": "Do: it.", "parameters": signature}, no_aliases)
+    text = draft_wrapper("a", {"description": "Do: it.", "parameters": signature}, aliases)
     for version, names in ((text, []), (text.replace("# mode", "mode"), ["mode"])):
         draft = Wrapper.model_validate(yaml.safe_load(version))
         assert (draft.allow, draft.nodes.match, draft.tasks) == ([], [], [])
         assert set(draft.params) == {"targets", "password", *names}
-        assert list(misfits(draft, signature, no_aliases)) == []
+        assert list(misfits(draft, signature, aliases)) == []
     assert "No caller can supply results" in text
 
 
 def test_no_draft_is_made_for_a_plan_that_needs_what_no_caller_has():
     with pytest.raises(PlanrunnerError, match="parameter host: JSON cannot hold a Target"):
-        draft_wrapper("a", {"parameters": {"host": declared("Target")}}, no_aliases)
+        draft_wrapper("a", {"parameters": {"host": declared("Target")}}, aliases)

@@ -97,3 +97,15 @@ def test_half_a_secret_at_a_cut_is_masked():
 )
 def test_a_secret_is_masked_in_puppets_and_rubys_quotes(shown):
     assert Masker(["a'b\\c$d#{\""]).text(shown)[1:-1] == "[masked]"
+
+
+def test_a_secret_with_control_characters_is_masked_as_the_log_and_puppet_write_it():
+    masker = Masker(["first\x1bsecond"])
+    assert masker.text(r"firstsecond first\u{1B}second") == "[masked] [masked]"
+
+
+def test_a_secret_cannot_hide_a_plain_value_from_approvers():
+    params = {"sql": {"type": "String"}, "password": {"type": "Sensitive[String]"}}
+    given = {"sql": "select 1; drop table t", "password": "real\n; drop table t"}
+    with pytest.raises(InvalidError, match="'sql' holds part of a secret"):
+        check_params(wrapper(params=params, approval={"role": "dba"}), given)
