@@ -10,6 +10,8 @@ from planrunner.errors import PlanrunnerError
 
 log = structlog.get_logger()
 
+_CANCEL_AGAIN = 10.0
+
 
 @asynccontextmanager
 async def repeating(step: Callable[[], Awaitable[object]], pause: float) -> AsyncIterator[None]:
@@ -18,8 +20,9 @@ async def repeating(step: Callable[[], Awaitable[object]], pause: float) -> Asyn
     try:
         yield
     finally:
-        task.cancel()
-        await asyncio.wait([task])
+        while not task.done():  # an error in a step's clean-up can take the cancellation's place
+            task.cancel()
+            await asyncio.wait([task], timeout=_CANCEL_AGAIN)
 
 
 async def _repeat(step: Callable[[], Awaitable[object]], pause: float) -> None:

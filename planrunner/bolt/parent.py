@@ -104,7 +104,8 @@ class Parent:
                 with its:
                     socket.send_fds(self._control, [b"+"], [its.fileno(), *ends.childs])
                 ours.setblocking(False)
-                hello = json.loads(await asyncio.wait_for(_read_line(ours), _FORK_LIMIT))
+                async with asyncio.timeout(_FORK_LIMIT):
+                    hello = json.loads(await _read_line(ours))
                 ends.tie(hello["pid"])
             except (OSError, ValueError) as error:
                 raise ParentGoneError("the warm parent did not fork") from error

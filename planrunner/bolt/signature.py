@@ -20,7 +20,8 @@ async def show_plan(launcher: Launcher, project: Project, plan: str) -> dict[str
     """Raises BadPlanError, or another PlanrunnerError if Bolt itself failed."""
     async with project.written(), running(launcher, project.plan_show(plan)) as bolt:
         try:
-            ended = await asyncio.wait_for(bolt.wait(), _PATIENCE)
+            async with asyncio.timeout(_PATIENCE):
+                ended = await bolt.wait()
         except TimeoutError:
             raise NoResultError(f"Bolt did not show {plan} in {_PATIENCE:.0f} s") from None
     shown = read_value(ended)

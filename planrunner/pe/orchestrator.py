@@ -101,7 +101,8 @@ class Orchestrator:
 
     async def _probe(self) -> str | None:
         try:
-            await asyncio.wait_for(self.ask("plan_jobs?limit=1", patient=False), _PROBE_LIMIT)
+            async with asyncio.timeout(_PROBE_LIMIT):
+                await self.ask("plan_jobs?limit=1", patient=False)
         except TimeoutError:
             return f"PE is down: no answer in {_PROBE_LIMIT:.0f} s"
         except PeError as error:

@@ -22,7 +22,8 @@ class PuppetDb:
         """Run a query once, for a caller who is waiting. Raises PeError."""
         asked = self.connection.read(f"{self.url}/pdb/query/v4", {"query": query}, express=True)
         try:
-            return sorted({row["certname"].lower() for row in await asyncio.wait_for(asked, 20)})
+            async with asyncio.timeout(20):
+                return sorted({row["certname"].lower() for row in await asked})
         except TimeoutError:
             raise NoAnswerError("no answer from PuppetDB in 20 s") from None
         except (KeyError, TypeError, AttributeError):

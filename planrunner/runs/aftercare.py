@@ -56,7 +56,8 @@ class Aftercare:
 
     async def _try(self, key: Hashable, run_id: str, since: float, work: Awaitable[None]) -> None:
         try:
-            await asyncio.wait_for(work, _ROUND_LIMIT)
+            async with asyncio.timeout(_ROUND_LIMIT):
+                await work
         except (PeError, TimeoutError) as error:
             log.warning("aftercare_delayed", run_id=run_id, error=str(error) or "PE is slow")
         self._next_look[key] = time.monotonic() + self._pe.poll_pause(time.time() - since)

@@ -123,7 +123,8 @@ class Relay:
         parts = self._parts
         for name in self._sender.plan_jobs:
             try:
-                await asyncio.wait_for(finish_plan_job(parts.pe, name, verdict), _WIND_DOWN)
+                async with asyncio.timeout(_WIND_DOWN):
+                    await finish_plan_job(parts.pe, name, verdict)
             except (PeError, TimeoutError):
                 return
             await parts.database.insist(plan_jobs.close, self.run_id, name)

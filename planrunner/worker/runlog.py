@@ -67,7 +67,8 @@ class RunLog:
                 return
             else:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(ended.wait(), _PAUSE)
+                    async with asyncio.timeout(_PAUSE):
+                        await ended.wait()
 
     def _take(self) -> bool:
         """Read some of Bolt's log, and tell whether more is waiting."""

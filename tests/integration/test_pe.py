@@ -156,3 +156,20 @@ async def test_the_simulators_faults_are_switched_over_https(site, connect):
     )
     assert nodes["a"]["duration"] >= 0.19
     assert nodes["c"]["result"]["_error"]["kind"] == "puppetlabs.orchestrator/execution-failure"
+
+
+async def test_a_cancellation_is_never_lost_in_a_probe_whenever_it_comes(site, connect):
+    pe = await connect(site, requests_per_second=100_000)
+    await pe.trouble()
+
+    async def probe_again_and_again():
+        for _ in range(20):
+            await pe.trouble(fresh=True)
+
+    for turns in range(1, 30):
+        task = asyncio.create_task(probe_again_and_again())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled(), turns
