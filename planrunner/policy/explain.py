@@ -50,4 +50,4 @@ def explain(
     if wrapper.require_reason:
         yield "provided that a reason is given"
     if approval := wrapper.approval:
-        yield f"provided that {approval.count} other people with the role {approval.role} approve"
+        yield f"provided that it is approved by {approval.count} more of the role {approval.role}"

@@ -47,7 +47,7 @@ async def test_can_gives_the_rule_behind_a_yes_or_a_no(lab):
     await lab.configure(protected_nodes=["web0"])
     for arguments, code, said in (
         (["HelpDesk1", "web", "targets=web1"], 0, "its users lists helpdesk1"),
-        (["x", "web", "--pe-role", "help desk"], 0, "1 other people with the role admin approve"),
+        (["x", "web", "--pe-role", "help desk"], 0, "approved by 1 more of the role admin"),
         (["auditor", "web"], 1, "web has allow: [helpdesk, admin]"),
         (["admin", "web", "targets=db1"], 1, "No: the wrapper may not touch 'db1'; it allows web*"),
         (["admin", "web", "targets=web0"], 1, "by exact name"),
