@@ -1,12 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test faults lint format
+.PHONY: demo test pytest faults lint format
 
 demo: .venv/demo.stamp
 	$(BIN)/planrunner demo
 
-test: lint
+test: lint pytest
+
+pytest: .venv/dev.stamp
 	$(BIN)/pytest -n 4 --dist worksteal
 
 faults: .venv/dev.stamp
