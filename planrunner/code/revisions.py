@@ -5,19 +5,19 @@ Nothing is ever linked to the live tree, whose files a deploy may edit in place.
 """
 
 import errno
-import fcntl
 import hashlib
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from planrunner.code.tree import ENVIRONMENT, File, Tree
 from planrunner.errors import CodeError
+from planrunner.folderlock import locked
 
 _MANIFEST = "revision.json"
 _HIERA = f"{ENVIRONMENT}/.planrunner-hiera.yaml"
@@ -80,7 +80,8 @@ class Revisions:
         """Give a draft its name. Its content is on the disk before anything can refer to it."""
         final = self.folder / draft.revision
         _flush(draft.copied)
-        with self._naming():
+        # A sweep must not take a revision at the moment when it is published again.
+        with locked(self.folder):
             if not (known := self.exists(draft.revision)):
                 draft.folder.rename(final)
                 final.chmod(0o555)
@@ -94,7 +95,7 @@ class Revisions:
         """Remove what was unused at `known_at`, unless it has been published since."""
         if not self._files.exists():
             return []
-        with self._naming():
+        with locked(self.folder):
             unused = [
                 path
                 for path in self.folder.iterdir()
@@ -110,16 +111,6 @@ class Revisions:
                     if entry.stat().st_nlink == 1:
                         os.unlink(entry)
         return [path.name for path in unused]
-
-    @contextmanager
-    def _naming(self) -> Iterator[None]:
-        """Keep a sweep from taking a revision at the moment when it is published again."""
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
 
     @property
     def _files(self) -> Path:

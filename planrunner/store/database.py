@@ -5,14 +5,13 @@ and the write lock is never held while the event loop does something else.
 """
 
 import asyncio
-import fcntl
 import os
 import shutil
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -22,6 +21,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DatabaseError, OperationalError
 
 from planrunner.errors import PlanrunnerError, UnavailableError
+from planrunner.folderlock import locked
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -127,7 +127,8 @@ class Database:
     def _prepare(self) -> None:
         folder = self._path.parent
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _locked(folder):
+        # Processes that start together must not set the journal mode at once, which fails.
+        with locked(folder):
             if not self._path.exists():
                 if os.geteuid() == 0 and folder.stat().st_uid != 0:
                     raise PlanrunnerError(
@@ -159,17 +160,6 @@ def journal_mode(version: tuple[int, int, int]) -> str:
         or (3, 44, 6) <= version < (3, 45, 0)
     )
     return "WAL" if fixed else "TRUNCATE"
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keep processes that start together from setting the journal mode at once, which fails."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _migrate(conn: Connection) -> None:
