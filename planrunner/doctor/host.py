@@ -14,8 +14,8 @@ from planrunner.db import migrating
 from planrunner.db.sqlite import FILE_NAME
 from planrunner.doctor.finding import Finding, fault, ok, warning
 from planrunner.errors import PlanrunnerError
+from planrunner.runtime.host_memory import available_mb
 from planrunner.store import freezes, workers
-from planrunner.worker import worker
 
 _MB_FOR_THE_SERVICE = 300
 _MB_FOR_A_RUN = {"plain": 70, "warm": 25}
@@ -72,7 +72,7 @@ def _disk(folder: Path, least_mb: int) -> Finding:
 
 
 def _memory(config: Config) -> Finding:
-    limits, free = config.limits, worker.available_mb()
+    limits, free = config.limits, available_mb()
     each = _MB_FOR_A_RUN["plain" if config.bolt.launcher == "plain" else "warm"]
     needed = _MB_FOR_THE_SERVICE + limits.min_free_memory_mb + each * limits.max_running
     text = f"{free:,.0f} MiB are free, and {limits.max_running} runs need about {needed:,}"

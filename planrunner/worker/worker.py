@@ -29,6 +29,7 @@ from planrunner.runs import lifecycle, recovery, releases
 from planrunner.runs.approvals import vet
 from planrunner.runs.cancel import cancelled
 from planrunner.runtime.folders import remove_folder
+from planrunner.runtime.host_memory import available_mb
 from planrunner.runtime.loops import repeating
 from planrunner.store import journals, queue, runs, workers
 from planrunner.worker import background
@@ -44,6 +45,7 @@ _OUTAGE_INTERVAL = 3.0
 _PARK_INTERVAL = 0.5
 _PE_INTERVAL = 15.0
 _STARTING_AT_ONCE = 2 * (os.cpu_count() or 1) + 2
+_MORE_IF_WARM = 6  # a warm start is short, and runs that are claimed together share that work
 _VET_AGAIN_AFTER = 5.0
 _MB_FOR_A_START = 100
 
@@ -260,7 +262,16 @@ class Worker:
         status, supervisors = self._heartbeat.status, self._supervisors.values()
         urgent = len([each for each in supervisors if each.claim.terms.priority is Priority.URGENT])
         slots = FreeSlots.of(status.capacity, status.reserved, len(supervisors), urgent)
-        return slots._replace(total=min(slots.total, _STARTING_AT_ONCE - self._count_starting()))
+        at_once = _STARTING_AT_ONCE + (_MORE_IF_WARM if self._parts.launcher.guarded else 0)
+        fitting = max(1, self._spare_mb() / _MB_FOR_A_START)
+        return slots._replace(
+            total=int(min(slots.total, at_once - self._count_starting(), fitting))
+        )
+
+    def _spare_mb(self) -> float:
+        """Return the memory above the limit's floor, once the starting runs have had theirs."""
+        promised = self._count_starting() * _MB_FOR_A_START
+        return available_mb() - promised - self._limits.min_free_memory_mb
 
     def _count_starting(self) -> int:
         return len([each for each in self._supervisors.values() if each.starting])
@@ -276,8 +287,8 @@ class Worker:
         pe = self._parts.pe
         if not pe.seems_up and await pe.why_unavailable():
             return pe.outage
-        least = self._limits.min_free_memory_mb
-        if available_mb() - self._count_starting() * _MB_FOR_A_START < least:
+        if self._spare_mb() < 0:
+            least = self._limits.min_free_memory_mb
             return Wait(kind="memory", detail=f"the worker has less than {least} MiB free")
         return None
 
@@ -376,26 +387,6 @@ class Heartbeat:
         """Give the lease up."""
         with suppress(UnavailableError):  # then it runs out
             await self._database.write(workers.retire, self._worker)
-
-
-def available_mb(root: Path = Path("/")) -> float:
-    """Return the least that the machine and our control groups (v2) allow, or infinity."""
-    found = [float("inf")]
-    with suppress(OSError, KeyError):
-        found.append(_fields(root / "proc/meminfo")["MemAvailable:"] / 1024)
-    with suppress(OSError):
-        ours = Path((root / "proc/self/cgroup").read_text().rpartition("0::")[2].strip())
-        for group in (root / f"sys/fs/cgroup{path}" for path in (ours, *ours.parents)):
-            with suppress(OSError, KeyError, ValueError):  # such as `max`, for no limit
-                limit, used = (int((group / f"memory.{n}").read_text()) for n in ("max", "current"))
-                reclaimable = _fields(group / "memory.stat")["inactive_file"]
-                found.append((limit - used + reclaimable) / 2**20)
-    return min(found)
-
-
-def _fields(path: Path) -> dict[str, int]:
-    lines = map(str.split, path.read_text().splitlines())
-    return {name: int(value) for name, value, *_unit in lines}
 
 
 async def remove_old_folders(database: Database, runs_dir: Path) -> None:

@@ -84,6 +84,19 @@ async def test_launches_wait_for_memory(lab):
     assert (await lab.waiting(await lab.submit("inner"), "memory")).state == "queued"
 
 
+async def test_no_more_runs_start_together_than_fit_in_memory(lab, monkeypatch):
+    monkeypatch.setattr("planrunner.worker.worker.available_mb", lambda: 1150)
+    monkeypatch.setattr("planrunner.worker.supervisor._START_LIMIT", 3600)
+    lab.script("time.sleep(600)")  # it never gets as far as its plan
+    await lab.start(limits={"min_free_memory_mb": 1000})
+    await lab.cli("freeze", "--reason", "so that all are claimed together")
+    runs = [await lab.submit("inner") for _ in range(4)]
+    await lab.cli("thaw")
+    await lab.waiting(runs[-1], "memory")
+    states = [(await lab.client.get(run.id)).state for run in runs]
+    assert states == ["running", "running", "queued", "queued"]
+
+
 @pytest.fixture
 def exclusive(lab):
     lab.wrap("patch", **LONG, exclusive=True)

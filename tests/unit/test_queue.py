@@ -6,7 +6,7 @@ import pytest
 
 from planrunner.model import Freeze, Lock, Priority
 from planrunner.policy.queue import FreeSlots, Holder, Lane, QueueSnapshot, Waiting, reserved_slots
-from planrunner.worker.worker import available_mb
+from planrunner.runtime.host_memory import available_mb
 
 NORMAL, URGENT = Priority.NORMAL.rank, Priority.URGENT.rank
 
