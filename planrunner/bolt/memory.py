@@ -5,10 +5,12 @@ such as each parallel branch's stack, and a control group needs privileges.
 """
 
 import asyncio
+import math
 import mmap
 import os
 import signal
 import sys
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
@@ -16,9 +18,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from planrunner.bolt.launcher import Child
+from planrunner.runtime import host_memory
 from planrunner.runtime.loops import repeating
 
 _INTERVAL = 0.25
+_STEADY_INTERVAL = 2.0
 _MB_FOR_A_COMPILE = 256  # twice what Puppet takes for a small catalog
 
 
@@ -30,11 +34,17 @@ class _Process(NamedTuple):
 
 
 class MemoryLimit:
-    """Looks at all the Bolts of one launcher, several times a second."""
+    """Looks at all the Bolts of one launcher.
+
+    That means reading every process's figures. So it does that several times a second only while
+    the host's use of memory moves, by a tenth of the limit.
+    """
 
     def __init__(self, most_mb: int) -> None:
         self._most_mb = most_mb
         self._watched: dict[int, asyncio.Future[str]] = {}
+        self._looked_at = -math.inf
+        self._host_used = 0
 
     @classmethod
     @asynccontextmanager
@@ -60,7 +70,14 @@ class MemoryLimit:
     async def _enforce(self) -> None:
         if not self._watched:
             return
-        too_large = await asyncio.to_thread(_over, list(self._watched), self._most_mb * 2**20)
+        most, now, host_used = self._most_mb * 2**20, time.monotonic(), host_memory.used_bytes()
+        if (
+            now - self._looked_at < _STEADY_INTERVAL
+            and abs(host_used - self._host_used) < most / 10
+        ):
+            return
+        self._looked_at, self._host_used = now, host_used
+        too_large = await asyncio.to_thread(_over, list(self._watched), most)
         for bolt, pids in too_large.items():
             if (excess := self._watched.pop(bolt, None)) is not None:
                 excess.set_result(

@@ -311,7 +311,12 @@ async def test_the_doctor_names_each_way_round(lab, postgres, postgres_url, monk
     assert "is copied into revisions" in (await findings(lab))["Secret files", "warning"]
 
 
-async def test_the_memory_limit_counts_what_a_plan_starts_and_shared_pages_once(lab):
+@pytest.mark.parametrize("host_looks_steady", [False, True])
+async def test_the_memory_limit_counts_what_a_plan_starts_and_shared_pages_once(
+    lab, monkeypatch, host_looks_steady
+):
+    if host_looks_steady:  # as when something else frees what the plan takes
+        monkeypatch.setattr("planrunner.runtime.host_memory.used_bytes", lambda: 0)
     lab.script("""
         held = b'x' * 60_000_000
         for _ in range(4):
