@@ -39,7 +39,9 @@ _WHY_NOT = {
     errno.EPERM: "a system call filter refuses Landlock's calls",
 }
 
-_libc = ctypes.CDLL(None, use_errno=True)
+# A ruleset takes hundreds of quick calls. They keep the interpreter's lock, since handing it to
+# the database's thread and back each time would double their cost.
+_libc = ctypes.PyDLL(None, use_errno=True)
 
 
 class NoLandlockError(PlanrunnerError):
@@ -121,22 +123,25 @@ class _Place:
 
 
 def _allow(descriptor: int, path: str, rights: int) -> None:
-    try:
-        opened = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-    except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-            raise
+    if (opened := _libc.open(os.fsencode(path), os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC)) < 0:
+        if (code := ctypes.get_errno()) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise OSError(code, os.strerror(code), path)
         return  # it is gone, or out of this user's reach
     try:
-        if rights & ~_FOR_FILES and not os.path.isdir(opened):
-            rights &= _FOR_FILES
+        _add_rule(descriptor, opened, rights)
+    finally:
+        _libc.close(opened)
+
+
+def _add_rule(descriptor: int, opened: int, rights: int) -> None:
+    try:
         if rights:
             _call(_ADD_RULE, descriptor, _PATH_BENEATH, struct.pack("=Qi", rights, opened), 0)
     except OSError as error:
-        if error.errno != errno.EBADFD:  # a mounted namespace, to which rules do not apply
+        if error.errno == errno.EINVAL and rights & ~_FOR_FILES:  # it is no folder
+            _add_rule(descriptor, opened, rights & _FOR_FILES)
+        elif error.errno != errno.EBADFD:  # a mounted namespace, to which rules do not apply
             raise
-    finally:
-        os.close(opened)
 
 
 def _call(number: int, *arguments: int | bytes) -> int:

@@ -202,4 +202,5 @@ class Project:
 
 
 def _write_yaml(path: Path, content: Mapping[str, Any], quote: str | None = None) -> None:
-    path.write_text(yaml.safe_dump(content, default_style=quote), encoding="utf-8")
+    text = yaml.dump(content, Dumper=yaml.CSafeDumper, default_style=quote)
+    path.write_text(text, encoding="utf-8")

@@ -1,6 +1,7 @@
 """The commands that run the service: `serve`, `api` and `worker`."""
 
 import asyncio
+import gc
 import os
 import sys
 
@@ -12,6 +13,8 @@ from planrunner.config import Config
 from planrunner.runtime.logs import configure_logging
 
 commands = click.Group()
+
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # at Python's 700, a busy service spends 3% on collecting
 
 
 @commands.command()
@@ -47,4 +50,5 @@ def worker(config: Config) -> None:
 def _run(config: Config, *, api: bool, worker: bool) -> None:
     configure_logging(sys.stderr)
     config = config.with_defaults_from(os.environ)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     asyncio.run(service.run_until_signalled(config, api=api, worker=worker))

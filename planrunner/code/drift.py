@@ -46,10 +46,8 @@ def _digests(task: str, modulepath: Sequence[Path]) -> dict[str, str]:
     module, _, name = task.partition("::")
     found = {
         label: path
-        for label, path in _files(f"{module}/tasks", modulepath)
-        if label == f"{module}/tasks/{path.name}"
-        and path.stem == (name or "init")
-        and path.suffix not in (".md", ".conf")
+        for label, path in _files(f"{module}/tasks", modulepath, stem=name or "init")
+        if label == f"{module}/tasks/{path.name}" and path.suffix not in (".md", ".conf")
     }
     if metadata := found.get(f"{module}/tasks/{name or 'init'}.json"):
         for reference in _references(module, metadata):
@@ -68,15 +66,25 @@ def _references(module: str, metadata: Path) -> list[str]:
     return []
 
 
-def _files(reference: str, modulepath: Sequence[Path]) -> Iterator[tuple[str, Path]]:
-    """Yield what `module/path` names, a file or all in a folder, in the module's first copy."""
+def _files(
+    reference: str, modulepath: Sequence[Path], stem: str | None = None
+) -> Iterator[tuple[str, Path]]:
+    """Yield what `module/path` names, a file or all in a folder, in the module's first copy.
+
+    With `stem`, a folder's files count only if they have that name before their extension.
+    """
     module, *rest = Path(reference).parts or ("",)
     if {"", "..", "/"} & {module, *rest}:
         return
     for folder in modulepath:
         if (folder / module).is_dir():
             start = folder.joinpath(module, *rest)
-            below = [Path(top, name) for top, _, names in os.walk(start) for name in names]
+            below = [
+                Path(top, name)
+                for top, _, names in os.walk(start)
+                for name in names
+                if stem in (None, os.path.splitext(name)[0])
+            ]
             files = filter(Path.is_file, [start, *below])
             yield from ((str(path.relative_to(folder)), path) for path in files)
             return

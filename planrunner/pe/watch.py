@@ -103,7 +103,9 @@ class JobWatch:
         """A few jobs are polled at least as often as Bolt would, and many share a few polls."""
         age = time.monotonic() - job.began
         share = min(age / 2, len(self._jobs) / _WITHOUT_LISTING)
-        least = min(max(0.02, 4 * age), 0.2)  # a quick task may just have missed its first poll
+        least = 0.2
+        if len(self._jobs) <= _WITHOUT_LISTING:  # a quick task may just have missed its first poll
+            least = min(max(0.02, 4 * age), least)
         return min(max(least, min(age / 5, 1), share), self._pe.config.max_poll_interval)
 
     def _least_pause(self, job: WatchedJob, for_progress: bool) -> float:

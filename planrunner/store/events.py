@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Text, bindparam, func, select
 
 from planrunner.db import clock, wakeups
 from planrunner.db.database import Database
-from planrunner.db.rows import few_at_a_time, find, insert
+from planrunner.db.rows import few_at_a_time, find
 from planrunner.db.schema import events, runs
 from planrunner.db.wakeups import Wakeup
 from planrunner.model import Event, State
@@ -21,7 +21,8 @@ _MOST_EVENTS = 100
 _MOST_BYTES = 64 * 1024
 _FEW = 4
 _READERS_AT_ONCE = 4
-_LAST = select(func.max(events.c.number)).where(events.c.run_id == bindparam("id"))
+_NEXT = select(func.coalesce(func.max(events.c.number), 0) + 1).filter_by(run_id=bindparam("id"))
+_APPEND = events.insert().values(number=_NEXT.scalar_subquery()).inline()
 _LAST_OF_EACH = select(
     runs.c.id,
     select(func.max(events.c.number)).where(events.c.run_id == runs.c.id).scalar_subquery(),
@@ -32,9 +33,8 @@ _LEAST_INTERVAL = 0.1  # a follower must not slow down a plan of many quick step
 
 
 def append(conn: Connection, run_id: str, kind: str, data: dict[str, Any]) -> None:
-    last = conn.scalar(_LAST, {"id": run_id})
-    row = {"run_id": run_id, "number": (last or 0) + 1, "kind": kind, "data": data}
-    insert(conn, events, row | {"created_at": clock.now(conn)})
+    row = {"run_id": run_id, "kind": kind, "data": data, "created_at": clock.now(conn)}
+    conn.execute(_APPEND, row | {"id": run_id})
     wakeups.send(conn, Wakeup.EVENTS)
 
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Mapping
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import Connection, bindparam, func, select
 
 from planrunner.db.rows import find, insert
 from planrunner.db.schema import run_files, runs
 from planrunner.model import RunFile
 
 _PART = 256 * 1024
+_IT_OR_ITS_PARTS = (runs.c.id == bindparam("id")) | (runs.c.parent == bindparam("id"))
+_COUNT = (
+    select(func.count())
+    .select_from(run_files.join(runs))
+    .where(_IT_OR_ITS_PARTS, run_files.c.part == 0)
+)
 
 
 def replace(conn: Connection, run_id: str, contents: Mapping[str, bytes]) -> None:
@@ -26,17 +32,17 @@ def of_run(conn: Connection, run_id: str) -> list[RunFile]:
     query = (
         select(runs.c.id, run_files.c.name, size)
         .join_from(run_files, runs)
-        .where(_it_or_its_parts(run_id))
+        .where(_IT_OR_ITS_PARTS)
         .group_by(runs.c.position, runs.c.id, run_files.c.name)
         .order_by(runs.c.position, run_files.c.name)
     )
-    return [RunFile(run=run, name=name, size=size) for run, name, size in conn.execute(query)]
+    found = conn.execute(query, {"id": run_id})
+    return [RunFile(run=run, name=name, size=size) for run, name, size in found]
 
 
 def count(conn: Connection, run_id: str) -> int:
     """Count the files of a run, or of a rollout's runs."""
-    query = select(func.count()).select_from(run_files.join(runs))
-    return conn.scalar(query.where(_it_or_its_parts(run_id), run_files.c.part == 0)) or 0
+    return conn.scalar(_COUNT, {"id": run_id}) or 0
 
 
 def content(conn: Connection, run_id: str, name: str) -> bytes:
@@ -45,7 +51,3 @@ def content(conn: Connection, run_id: str, name: str) -> bytes:
 
 def erase(conn: Connection, run_id: str) -> None:
     conn.execute(run_files.delete().where(run_files.c.run_id == run_id))
-
-
-def _it_or_its_parts(run_id: str) -> ColumnElement[bool]:
-    return (runs.c.id == run_id) | (runs.c.parent == run_id)

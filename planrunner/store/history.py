@@ -47,23 +47,32 @@ def header(conn: Connection, run_id: str) -> RunHeader | None:
 def get(conn: Connection, run_id: str) -> Run:
     """Return a run that is known to exist."""
     row = find(conn, runs, id=run_id).one()
-    outcomes, sent = nodes.of_run(conn, run_id), jobs.of_run(conn, run_id)
+    outcomes = nodes.of_run(conn, run_id)
     return Run(
-        **_fields(row) | _recovery(conn, row),
+        **_fields(row) | _recovery(conn, row) | _work(conn, row),
         goes_on_from=_failed_step(conn, row.replays) if row.replays else None,
         retries=retries(conn, run_id),
         nodes=outcomes,
         node_counts=Counter(outcomes.values()),
         approvals=approvals.of_run(conn, run_id),
-        jobs=sent,
-        steps=steps.of_run(conn, run_id),
-        failures=steps.failures(conn, run_id),
-        file_count=files.count(conn, run_id),
         must_run=row.terms.get("must_run", []),
-        plan_jobs=jobs.plan_jobs_of(conn, run_id),
-        drift=sorted({job.task for job in sent if job.drift}),
         rollout=rollouts.describe(conn, run_id) if row.is_rollout else None,
     )
+
+
+def _work(conn: Connection, row: AnyRow) -> dict[str, Any]:
+    """Return the fields that say what a run has done, which is nothing before its start."""
+    if row.started_at is None:
+        return {"jobs": [], "steps": [], "failures": [], "plan_jobs": [], "drift": []}
+    sent = jobs.of_run(conn, row.id)
+    return {
+        "jobs": sent,
+        "steps": steps.of_run(conn, row.id),
+        "failures": steps.failures(conn, row.id),
+        "file_count": files.count(conn, row.id),
+        "plan_jobs": jobs.plan_jobs_of(conn, row.id),
+        "drift": sorted({job.task for job in sent if job.drift}),
+    }
 
 
 def retries(conn: Connection, run_id: str) -> list[Retry]:
@@ -133,10 +142,8 @@ def _failed_step(conn: Connection, run_id: str) -> FailedStep | None:
 
 
 def with_key(conn: Connection, requester: str, idempotency_key: str) -> Earlier | None:
-    query = select(runs.c.id, runs.c.request_digest).where(
-        runs.c.requester == requester, runs.c.idempotency_key == idempotency_key
-    )
-    row = conn.execute(query).first()
+    key = {"requester": requester, "idempotency_key": idempotency_key}
+    row = find(conn, runs, "id", "request_digest", **key).first()
     return Earlier(row.id, row.request_digest) if row else None
 
 

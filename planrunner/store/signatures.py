@@ -7,11 +7,16 @@ and removes it with its revision.
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from planrunner.db.rows import find, put
 from planrunner.db.schema import latest_signatures, signatures
 from planrunner.policy.outlines import Outline
+
+_OF_PLANS = select(signatures).where(
+    signatures.c.revision.in_(bindparam("revisions", expanding=True)),
+    signatures.c.plan.in_(bindparam("plans", expanding=True)),
+)
 
 
 class Signature(NamedTuple):
@@ -37,8 +42,7 @@ def of_plans(
     conn: Connection, revisions: Collection[str], plans: Collection[str]
 ) -> dict[tuple[str, str], Signature]:
     """Return the signatures that have been read, by revision and plan."""
-    wanted = signatures.c.revision.in_(revisions), signatures.c.plan.in_(plans)
-    rows = conn.execute(select(signatures).where(*wanted))
+    rows = conn.execute(_OF_PLANS, {"revisions": list(revisions), "plans": list(plans)})
     return {(row.revision, row.plan): Signature(row.parameters, row.error) for row in rows}
 
 
