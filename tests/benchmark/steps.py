@@ -44,7 +44,9 @@ async def applies(contender, repeats):
         nodes = _names(f"quick-apply{number}", SIZES.apply_nodes + 2)
         lab.pe.calls.clear()
         await contender.succeeds(await contender.request(*nodes, plan="lab::apply"))
-        assert len(lab.sent("plan_task")) == len(nodes)
+        _, *jobs, _ = lab.sent("plan_task")
+        titles = [job["params"]["catalog"]["resources"][-1]["title"] for job in jobs]
+        assert sorted(titles) == [f"Hello from {node}" for node in nodes[1:-1]]
         times.append(lab.tasks.lag(nodes[0], nodes[-1]))
     return times
 

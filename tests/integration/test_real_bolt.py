@@ -153,3 +153,39 @@ async def test_puppetlabs_reboot_runs_unchanged(real_lab):
     assert (run.state, run.nodes) == ("succeeded", {"a": "ok", "b": "ok"})
     assert [result["value"] for result in run.result] == [{"_output": "rebooted"}] * 2
     assert run.jobs[2].nodes == {"a": "ok", "b": "failed"}
+
+
+async def test_pe_lists_a_plan_without_its_sensitive_parameters(each_real_lab):
+    lab = each_real_lab
+    text = """# @param gone It has been removed.
+    plan lab::keyed(TargetSpec $targets, Sensitive[String] $key, String $note) {
+      run_task('solarch::nap', $targets)
+      return $note
+    }"""
+    lab.site.edit({"modules/lab/plans/keyed.pp": text})
+    params = TARGETS | {"key": {"type": "Sensitive[String]"}, "note": {"type": "String"}}
+    lab.wrap("keyed", plan="lab::keyed", params=params)
+    await lab.start()
+    run = await lab.run("keyed", targets="a", key="hunter2", note="plain")
+    assert run.result == "plain"
+    assert [each["params"] for each in lab.sent("plan_start")] == [
+        {"targets": ["a"], "note": "plain"}
+    ]
+    assert (await lab.client.log(run.id)).count("parameter 'gone' does not exist") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "said"),
+    [
+        (None, "bolt/unknown-plan", "Could not find a plan named 'lab::odd'"),
+        ("plan lab::odd( {", "bolt/pal-error", "Syntax error at '{'"),
+        ("# @private maybe\nplan lab::odd() {}", "bolt/invalid-plan", "must be a boolean"),
+    ],
+)
+async def test_a_plan_that_does_not_load_fails_in_bolts_words(each_real_lab, text, kind, said):
+    lab = each_real_lab
+    lab.site.edit({"modules/lab/plans/odd.pp": text} if text else {})
+    lab.wrap("odd", plan="lab::odd")
+    await lab.start(code={"check_plans": False})
+    run = await lab.run("odd")
+    assert (run.state, run.error.kind, said in run.error.msg) == ("failed", kind, True), run.error

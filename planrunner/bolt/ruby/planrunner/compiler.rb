@@ -42,6 +42,8 @@ module Planrunner
       Puppet::Util::Autoload.singleton_class.prepend(ClosedModules::InAutoload)
       Puppet::Pops::Loader::ModuleLoaders::FileBased.prepend(ClosedModules::InLoader)
       Patches.patch_puppet_shortcuts
+      Patches.shortcut(Puppet::Util::Autoload.singleton_class, Shortcuts::MissedOnce,
+                       get_file: %i[name env], search_directories: %i[env])
       warm_up if @places
       Shortcuts.keep
       while (ends = receive)

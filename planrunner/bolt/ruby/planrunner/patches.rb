@@ -5,6 +5,7 @@ require_relative 'functions'
 require_relative 'host_files'
 require_relative 'local'
 require_relative 'main_plan'
+require_relative 'one_compiler'
 require_relative 'pool'
 require_relative 'run_as'
 require_relative 'shortcuts'
@@ -76,7 +77,14 @@ module Planrunner
       shortcut(Bolt::CLI, Shortcuts::NoBundledContent, bundled_content: %i[options])
       shortcut(OrchestratorClient, Shortcuts::NoTrustStore, create_http: %i[root_url])
       shortcut(OrchestratorClient::Job, Shortcuts::NoReport, report: [])
+      shortcut(Bolt::FiberExecutor, Shortcuts::NoLastWait, plan_complete?: [])
       shortcut(Logging::RootLogger, Shortcuts::SameLogLevel, 'level=': %i[level])
+      if Bolt::BoltOptionParser.instance_method(:initialize).parameters == [%i[req options]]
+        Bolt::BoltOptionParser.singleton_class.prepend(Shortcuts::SameOptionParser)
+      end
+      shortcut(Bolt::PAL, OneCompiler::InPal,
+               get_plan_info: %i[plan_name with_mtime], in_bolt_compiler: %i[compiler_params])
+      shortcut(Bolt::Application, OneCompiler::InApplication, run_plan: %i[plan targets params])
       patch_puppet_shortcuts
     end
 
@@ -85,6 +93,7 @@ module Planrunner
       shortcut(Puppet::Pops::Parser::EvaluatingParser, Shortcuts::ParsedOnce,
                initialize: [], parser: [], parse_string: %i[s file_source])
       shortcut(Puppet::Util::Autoload.singleton_class, Shortcuts::LoadedOnce, load_file: %i[name env], get_file: %i[name env])
+      shortcut(Puppet::Util::RubyGems::Gems18Source, Shortcuts::SameGemFolders, directories: [])
       shortcut(Puppet::Settings, Shortcuts::OnlyGivenOptions, parse_global_options: %i[args], optparse_addargs: %i[options])
     end
 

@@ -22,10 +22,33 @@ module Planrunner
       def report; end
     end
 
+    # Bolt waits half a second when no branch can go on, and also when the last has ended.
+    module NoLastWait
+      private def sleep(seconds)
+        super unless plan_complete?
+      end
+    end
+
     # Setting the level that it already has compiles every logger's methods again.
     module SameLogLevel
       def level=(level)
         super unless level == :all && self.level.zero?
+      end
+    end
+
+    # Each Bolt defines the same options, and they all write to the one hash that the parser has.
+    module SameOptionParser
+      def new(options)
+        return @kept.tap { |parser| parser.instance_variable_set(:@options, options) } if @kept
+
+        super.tap { |parser| @kept = parser if parser.instance_variable_get(:@options).equal?(options) }
+      end
+    end
+
+    # Puppet lists the gems' folders again for each compiler.
+    module SameGemFolders
+      def directories
+        @directories ||= super
       end
     end
 
@@ -51,6 +74,16 @@ module Planrunner
     module LoadedOnce
       def load_file(name, env)
         name.to_s.start_with?('bolt/') && $LOADED_FEATURES.include?(get_file(name, env)) ? true : super
+      end
+    end
+
+    # For each module, a compile looks in every folder for a resource type named like a data type.
+    module MissedOnce
+      MISSED = {}
+
+      def get_file(name, env)
+        key = [name, search_directories(env)]
+        super.tap { |file| MISSED[key] = true unless file } unless MISSED.key?(key)
       end
     end
 
