@@ -5,6 +5,7 @@ require 'rbconfig'
 require 'socket'
 require 'stringio'
 require_relative 'child'
+require_relative 'heap'
 require_relative 'patches'
 
 module Planrunner
@@ -12,7 +13,6 @@ module Planrunner
   # It never sees a run's code, parameters or token, so none can carry over to the next run.
   class Parent
     WATCHED = %r{/(bolt/cli|bolt/version|puppet/version|orchestrator_client)\.rb\z}.freeze
-    ROOM = 25_000
 
     def initialize(stdin)
       @control = UNIXSocket.for_fd(stdin.fcntl(Fcntl::F_DUPFD, 3))
@@ -45,8 +45,7 @@ module Planrunner
       2.times { warm_up(request.fetch('arguments')) }
       Shortcuts.keep
       Dir.chdir('/')
-      compact
-      make_room
+      Heap.prepare_for_children
       { version: Bolt::VERSION, files: [RbConfig.ruby, *$LOADED_FEATURES.grep(WATCHED)] }
     rescue StandardError, ScriptError => e
       @control.puts(JSON.generate(error: e.message.scrub, unknown: e.is_a?(Patches::UnknownBolt)))
@@ -73,20 +72,6 @@ module Planrunner
       $stdout.string
     ensure
       $stdout = STDOUT
-    end
-
-    # Objects that are old and packed stay on pages that the children share.
-    def compact
-      3.times { GC.start }
-      GC.compact
-    rescue NotImplementedError, NoMethodError
-      nil
-    end
-
-    # A child that runs short of free slots makes a full collection, which doubles its start.
-    def make_room
-      Array.new(ROOM) { Object.new }.clear
-      GC.start
     end
 
     def receive

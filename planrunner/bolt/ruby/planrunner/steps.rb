@@ -3,6 +3,7 @@
 require_relative 'branches'
 require_relative 'catalogs'
 require_relative 'gateway'
+require_relative 'heap'
 require_relative 'journal'
 require_relative 'local'
 
@@ -24,6 +25,7 @@ module Planrunner
         parallel = Thread.current[:planrunner_parallel]
         Journal.give_up('ran a step from a thread of its own') unless Journal.on_plan_thread?
         count = @count += 1
+        Heap.note_step(count)
         Journal.entry('step', name, [kind, targets, inputs], step: count)
         step = Gateway.tell('steps', kind: kind, name: name, description: text(description), place: place,
                                      entries: Journal.unsent)['step']
