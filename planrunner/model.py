@@ -487,6 +487,11 @@ class RunSummary(Record):
     node_outcome: Outcome | None = Field(
         default=None, description="In a search by node, that node's outcome."
     )
+    node_half_done: bool = Field(
+        default=False,
+        description="In a search by node, whether that node is `ok` in a plan that stopped early,"
+        " and so may be half done.",
+    )
     queue_position: int | None = Field(
         default=None, description="While queued: its place in the order of turns, from 1."
     )

@@ -167,8 +167,12 @@ def remarked(words: str, said: Sequence[str]) -> str:
     return f"{words} ({', '.join(said)})" if said else words
 
 
-def node_outcome(run: RunSummary, outcome: str, *, caught: bool = False) -> str:
+def node_outcome(
+    run: RunSummary, outcome: str, *, caught: bool = False, half_done: bool = False
+) -> str:
     """Word a node's outcome. Until its run ends, a later step may still fail on an `ok` node."""
+    if half_done:
+        return remarked(outcome, ["may be half done"])
     if outcome == Outcome.OK and not run.state.final:
         outcome = "ok so far"
     return remarked(outcome, ["caught failure"] if caught else [])
@@ -176,16 +180,16 @@ def node_outcome(run: RunSummary, outcome: str, *, caught: bool = False) -> str:
 
 def node_verdict(run: Run, node: str) -> str:
     """Say how it went on one of a run's nodes."""
-    if node in run.perhaps_half_done:
-        return remarked(run.nodes[node], ["may be half done"])
-    return node_outcome(run, run.nodes[node], caught=node in run.caught_failures)
+    caught = node in run.caught_failures
+    return node_outcome(
+        run, run.nodes[node], caught=caught, half_done=node in run.perhaps_half_done
+    )
 
 
 def node_in_run(run: RunSummary, node: str) -> str:
     """Say how it went on the node that a list of runs was searched by."""
-    return node_outcome(
-        run, run.node_outcome or "", caught=node.strip().lower() in run.caught_failures
-    )
+    caught = node.strip().lower() in run.caught_failures
+    return node_outcome(run, run.node_outcome or "", caught=caught, half_done=run.node_half_done)
 
 
 def headline(run: RunSummary, style: Callable[[str], str] = str) -> str:

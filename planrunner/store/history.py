@@ -7,7 +7,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Text, exists, func, or_, select, true
+from sqlalchemy import ColumnElement, Connection, Text, and_, exists, func, or_, select, true
 
 from planrunner.db.rows import AnyRow, find
 from planrunner.db.schema import audit, events, has_name, run_nodes, runs
@@ -19,6 +19,12 @@ from planrunner.wire import RunPage, RunQuery
 
 _LOG_PAGE = 100
 _FEW = 25
+_STOPPED_EARLY = and_(
+    runs.c.state.not_in([*TRANSITIONS, State.SUCCEEDED, State.PARTIAL]),
+    ~runs.c.is_rollout,
+    runs.c.terms["must_run", 0].as_string().is_(None),
+)
+"""Matches the runs whose `ok` nodes are `Run.perhaps_half_done`."""
 
 
 class RunHeader(NamedTuple):
@@ -185,7 +191,12 @@ def page(
     node = wanted.node and wanted.node.strip().lower()
     on_node = nodes.in_runs(conn, node, [row.id for row in shown]) if node else {}
     items = [
-        RunSummary(**_fields(row), node_counts=counts[row.id], node_outcome=on_node.get(row.id))
+        RunSummary(
+            **_fields(row),
+            node_counts=counts[row.id],
+            node_outcome=on_node.get(row.id),
+            node_half_done=bool(row.stopped_early) and on_node.get(row.id) is Outcome.OK,
+        )
         for row in shown
     ]
     return RunPage(items=items, next_cursor=beyond[0] if beyond else None)
@@ -195,7 +206,8 @@ def _summaries(conn: Connection, positions: Sequence[int], with_params: bool) ->
     """Yield runs' rows, newest first. It reads a few at a time, for a reader that stops early."""
     names = RunSummary.model_fields.keys() - (() if with_params else ["params"])
     columns = [column for column in runs.c if column.name in names]
-    query = select(runs.c.replays, *columns).order_by(runs.c.position.desc())
+    query = select(runs.c.replays, _STOPPED_EARLY.label("stopped_early"), *columns)
+    query = query.order_by(runs.c.position.desc())
     for start in range(0, len(positions), _FEW):
         few = runs.c.position.in_(positions[start : start + _FEW])
         yield from conn.execute(query.where(few)).all()
@@ -259,8 +271,9 @@ def _went_wrong(node: str | None) -> ColumnElement[bool]:
         doubted = runs.c.caught_failures.is_not(None) | runs.c.suspicious.is_not(None)
         return ended_badly | doubted | its_nodes.where(hurt).exists()
     left_out = ended_badly & (run_nodes.c.outcome == Outcome.UNTOUCHED)
+    half_done = _STOPPED_EARLY & (run_nodes.c.outcome == Outcome.OK)
     caught = runs.c.caught_failures.cast(Text).contains(json.dumps(node), autoescape=True)
-    return caught | its_nodes.where(run_nodes.c.node == node, hurt | left_out).exists()
+    return caught | its_nodes.where(run_nodes.c.node == node, hurt | left_out | half_done).exists()
 
 
 def lost_since(conn: Connection, moment: float) -> Counter[str]:

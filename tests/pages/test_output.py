@@ -149,9 +149,11 @@ async def test_a_wrong_filter_is_refused(lab, query):
     assert (await visitor.get(f"{page.path}/output?{query}")).status == 422
 
 
-async def test_a_nodes_page_says_that_it_may_be_half_done(lab):
+async def test_a_nodes_page_and_its_history_say_that_it_may_be_half_done(lab):
     visitor, page = await page_of(lab, "long", "a bad1")
     assert "ok (may be half done)" in (await click(visitor, page, "a")).text
+    history = await visitor.get("/runs?node=a")
+    assert '<span class="state half-done">ok (may be half done)</span>' in history.source
 
 
 async def test_a_wrong_cursor_is_called_one_by_the_page_and_the_api(lab):

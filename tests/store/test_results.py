@@ -13,7 +13,7 @@ from planrunner.runs.steps import StepNews
 from planrunner.store import history, steps
 from planrunner.store.steps import Result
 from planrunner.wire import ResultQuery, RunQuery
-from tests.records import record_jobs, sql, start_run
+from tests.records import TERMS, record_jobs, sql, start_run
 
 GOOD = Answer(Outcome.OK, {})
 ADMIN = Caller("admin", frozenset(), frozenset({Right.VIEW_ALL}), Identity(user="admin"))
@@ -117,6 +117,31 @@ async def test_one_filter_finds_all_that_went_wrong(database):
     assert await found() == [(caught, None), (partial, None)]
     assert await found(node="a") == [(partial, "failed")]
     assert await found(node="b") == [(caught, "ok")]
+
+
+async def test_a_nodes_history_says_where_it_may_be_half_done(database):
+    def failed(conn, **changes):
+        run_id = journal(conn, {"a": GOOD, "b": bad("no")}, **changes)
+        lifecycle.finish(conn, run_id, Verdict(state="failed"))
+        return run_id
+
+    partial = await database.write(returned, {"a": GOOD, "b": bad("no")})
+    judged = await database.write(failed, terms=TERMS.model_copy(update={"must_run": ["task1"]}))
+    stopped = await database.write(failed)
+
+    async def found(**query):
+        page = await database.read(history.page, RunQuery(**query), ADMIN)
+        return {run.id: (run.node_outcome, run.node_half_done) for run in page.items}
+
+    assert await found(node="a") == {
+        partial: ("ok", False),
+        judged: ("ok", False),
+        stopped: ("ok", True),
+    }
+    assert await found(node="a", problems=True) == {stopped: ("ok", True)}
+    assert set((await found(node="b")).values()) == {("failed", False)}
+    for run_id, (_, half_done) in (await found(node="a")).items():
+        assert ("a" in (await database.read(history.get, run_id)).perhaps_half_done) is half_done
 
 
 async def test_results_go_with_the_log_and_the_verdict_stays(database):

@@ -303,3 +303,9 @@ def test_a_node_is_only_ok_so_far_until_its_run_ends(state, words):
     run = a_run(state=state, nodes={"web1": "ok"}, node_outcome="ok")
     assert views.node_verdict(run, "web1") == views.node_in_run(run, "web1") == words
     assert f"Nodes {words}: web1" in messages.status(run, LINK).lines
+
+
+def test_a_nodes_history_warns_as_the_run_does():
+    run = a_run(state="failed", nodes={"web1": "ok"}, node_outcome="ok", node_half_done=True)
+    assert views.node_verdict(run, "web1") == views.node_in_run(run, "web1")
+    assert views.node_in_run(run, "web1") == "ok (may be half done)"
