@@ -123,14 +123,15 @@ async def _record_thaw(database: Database, lifted: Sequence[Freeze]) -> None:
 def _listing(conn: Connection, cancelled: Collection[str]) -> FreezeList:
     if not (current := freezes.current(conn)):
         return FreezeList(items=[], running=0, queued=0, cancelled=list(cancelled))
-    held = [r for r in unfinished.running(conn) if frozen(current, r.wrapper, r.environment)]
+    going_on = [run for run in unfinished.running(conn) if not run.cancelled_by]
+    held = [run for run in going_on if frozen(current, run.wrapper, run.environment)]
     # A rollout counts once: as its wave if it has one, and as itself between waves.
     counted_as_wave = rollouts.with_a_live_run(conn, [run.id for run in held if run.is_rollout])
     running = {run.id for run in held} - counted_as_wave
     waiting = unfinished.waiting(conn)
     return FreezeList(
         items=current,
-        running=len(running.difference(cancelled)),
+        running=len(running),
         queued=sum(
             each.size for each in waiting if frozen(current, each.wrapper, each.environment)
         ),

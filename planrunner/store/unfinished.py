@@ -29,6 +29,7 @@ class Brief(NamedTuple):
     roles: Sequence[str]
     parent: str | None
     is_rollout: bool
+    cancelled_by: str | None
 
 
 class Group(NamedTuple):

@@ -114,3 +114,15 @@ async def test_a_held_rollout_counts_once_in_a_wave_and_between_waves(driver, fr
     assert await held() == (1, 0)
     await driver.get(rollout)  # which queues the next wave
     assert await held() == (0, 1)
+
+
+@pytest.mark.parametrize("wrapper", [{}, {"rollout": {"batch": 1}}], ids=["run", "rollout"])
+async def test_a_run_that_is_being_cancelled_is_not_counted_as_held(
+    context, driver, freeze, wrapper
+):
+    await driver.wrap(**wrapper)
+    await driver.submit("a")
+    await driver.start()
+    assert (await freeze("ops1")).running == 1
+    assert (await freeze("ops1", cancel=True)).running == 0
+    assert (await freezes.list_freezes(context.database)).running == 0
