@@ -318,7 +318,7 @@ async def _mismatches(reader: PlanReader, wrapper: Wrapper, aliases: Aliases) ->
     try:
         signature = await reader.parameters(aliases, wrapper.plan)
     except BadPlanError as error:
-        return [Finding(("plan",), f"{error}; fix the plan, or its name here")]
+        return [Finding(("plan",), f"{str(error).rstrip('.')}; fix the plan, or its name here")]
     return list(signatures.mismatches(wrapper, signature, aliases))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from planrunner.errors import quoted, some_of
-from planrunner.policy.nodes import is_certname
+from planrunner.policy.nodes import LOCALHOST, is_certname
 
 DATA_KEYS = {"vars": dict, "facts": dict, "features": list}
 _TRANSPORT_KEYS = ("config", "plugin_hooks")
@@ -105,11 +105,7 @@ class _Reader:
         for_ssh = parts.scheme in ("ssh", "winrm") or _IP_ADDRESS.fullmatch(node)
         if for_ssh and "." in name and is_certname(name):
             return name  # the uri is only the way there, which PCP does not need
-        if (
-            parts.scheme in ("", "pcp", "ssh", "winrm")
-            and is_certname(node)
-            and node != "localhost"
-        ):
+        if parts.scheme in ("", "pcp", "ssh", "winrm") and is_certname(node) and node != LOCALHOST:
             return node
         self.dropped[node or parts.scheme] = None  # not the whole URI, which may hold a password
         return None

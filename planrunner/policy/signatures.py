@@ -161,7 +161,7 @@ def _param_mismatch(
     if ours.accepts(None) and not param.has_default and needs_value(declared, aliases):
         return f"callers may leave it out, and the {kind} needs it; declare it {theirs}"
     if not (ours.kinds() - {type(None)}) & expected.kinds():
-        return f"no value of it is a {theirs}, which the {kind} expects; declare it that"
+        return f"no value of it is a {theirs}, which the {kind} expects; declare it {theirs}"
     free_text = any(
         isinstance(option, types.String | types.Kind) and str in option.kinds()
         for option in options

@@ -62,9 +62,11 @@ def require_possible(conn: Connection, retried: str, point: FailurePoint) -> Non
     gone_on = history.going_on_from(conn, retried)
     has_journal = journals.header(conn, point.run) is not None
     if gone_on and not (has_journal and all(each.state.final for each in gone_on)):
-        message = f"run {gone_on[-1].id} goes on from this failure, and is {gone_on[-1].state}"
+        message = (
+            f"run {gone_on[-1].id} goes on from this failure, and its state is {gone_on[-1].state}"
+        )
         if (latest := history.retries(conn, retried)[-1]) != gone_on[-1]:
-            message += f"; the latest retry is run {latest.id}, which is {latest.state}"
+            message += f"; the latest retry is run {latest.id}, whose state is {latest.state}"
         elif latest.state.final and latest.state is not State.SUCCEEDED:
             message += "; retry that run instead"
         raise ConflictError("already-retried", message)

@@ -20,7 +20,11 @@ def scratch_file(parent: Path) -> Iterator[Path]:
     What a killed command left in `parent` is removed first. Only the main thread may call it.
     """
     _remove_leftovers(parent)
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    try:
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    except OSError as error:
+        error.filename = str(parent)  # the name that the user knows
+        raise
 
     def end(number: int, _frame: object) -> None:
         # At once, since an exception would wait for the thread that is copying. Under its new

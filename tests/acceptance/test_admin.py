@@ -118,6 +118,9 @@ async def test_a_backup_is_private_and_neither_it_nor_a_restore_overwrites(lab, 
     assert file.stat().st_mode & 0o077 == 0
     assert "exists already" in (await lab.cli("backup", file, "-c", lab.config_file)).err
     assert "empty database" in (await lab.cli("restore", file, "-c", lab.config_file)).err
+    nowhere = lab.site.root / "nowhere"
+    refused = await lab.cli("backup", nowhere / "backup", "-c", lab.config_file)
+    assert f"cannot use {nowhere}: No such file" in refused.err
 
 
 async def test_a_backup_that_is_cut_short_is_refused_and_a_whole_one_then_restores(

@@ -153,7 +153,7 @@ async def test_a_run_that_fails_again_can_be_gone_on_from_in_turn(lab):
         "failed",
         "succeeded",
     ]
-    assert "which is succeeded" in await refusal(lab, run)
+    assert "whose state is succeeded" in await refusal(lab, run)
 
 
 async def test_it_is_recovered_like_any_other_run(lab, monkeypatch):
