@@ -235,6 +235,19 @@ async def test_a_compile_that_is_cut_short_after_an_unknown_function_is_not_repe
     assert "an apply is compiling with generate" in run.error.msg
 
 
+async def test_a_compile_that_is_cut_short_in_a_declared_template_is_repeated(lab):
+    file = f'"{lab.effects}"'
+    erb = f'<% File.write({file}, "x", mode: "a"); sleep if File.size({file}) == 1 %>'
+    body = f"apply($targets) {{ $x = inline_template('{erb}') }}"
+    lab.puppet_plan("applies", body, pure_functions=["inline_template"], **APPLY)
+    await lab.start()
+    run = await lab.submit("applies", targets="a")
+    await until(lambda: lab.effects.exists() and lab.effects.read_text())
+    kill_bolt(lab, run.id)
+    run = await lab.ended(run)
+    assert (run.state, run.recoveries, lab.effects.read_text()) == ("succeeded", 1, "xx")
+
+
 async def test_a_later_try_of_a_wait_makes_good_one_that_was_replayed(lab, monkeypatch):
     wait = "wait_until_available($targets, wait_time => 1, _catch_errors => true)"
     lab.puppet_plan("waits", f"ctrl::do_until() || {{ {wait}.ok }}", caught_failures="fail")
