@@ -277,11 +277,17 @@ class Lab(AsyncExitStack):
         await self._connect(running.url, ready)
         return self
 
-    async def start_without_worker(self):
+    async def start_without_worker(self, **sections):
         """Publish the code, and then run the API alone, so that runs stay queued."""
-        await self.start()
+
+        async def publishes_have_ended():  # the service is ready a moment before that
+            listing = await self.client.environments()
+            return not any(each.publishing_since for each in listing.items)
+
+        await self.start(**sections)
+        await until(publishes_have_ended)
         await self.stop()
-        return await self.start(worker=False)
+        return await self.start(worker=False, **sections)
 
     async def stop(self):
         await self._service.aclose()

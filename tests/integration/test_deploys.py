@@ -276,9 +276,7 @@ async def test_a_submit_right_after_a_marker_or_a_new_branch_gets_the_new_code(l
 
 
 async def test_a_submit_that_cannot_wait_for_an_announced_deploy_says_so(lab):
-    await lab.start()
-    await lab.stop()
-    await lab.start(worker=False, code={"submit_wait": 0.1})
+    await lab.start_without_worker(code={"submit_wait": 0.1})
     await lab.http("POST", "/api/v1/code/publish", json={})
     assert "live code may be newer" in await lab.client.log((await lab.submit("inner")).id)
 

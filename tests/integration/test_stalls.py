@@ -40,9 +40,7 @@ async def test_stalled_readers_hold_little_and_are_dropped(lab, either_database,
     everybody = readers.Readers()
     monkeypatch.setattr(readers, "Readers", lambda: everybody)
     monkeypatch.setattr(readers, "PATIENCE", 3600)
-    await lab.start(**either_database)
-    await lab.stop()
-    await lab.start(worker=False, **either_database)
+    await lab.start_without_worker(**either_database)
     run = await lab.submit("inner")
     async with service.database_on_host(lab.config) as database:
         await database.write(fill, run.id)
