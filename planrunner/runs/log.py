@@ -87,6 +87,11 @@ class RunLog:
         if not self._is_stored(line):
             self._add(line)
 
+    async def read_all(self) -> None:
+        """Read to the end of Bolt's log. A note by itself waits only for a bounded part of it."""
+        while self._take():  # noqa: ASYNC110 - other runs' turn
+            await asyncio.sleep(0)
+
     async def flush(self) -> None:
         """Return once what has been logged so far is stored."""
         self._take()
@@ -114,13 +119,11 @@ class RunLog:
     async def _follow(self, ended: asyncio.Event) -> None:
         while True:
             last_round = ended.is_set()
-            if self._take():
-                await asyncio.sleep(0)
-            elif last_round:
+            await self.read_all()
+            if last_round:
                 return
-            else:
-                quiet_for = time.monotonic() - self._last_news
-                await nap(min(max(_LEAST_INTERVAL, quiet_for / 8), _MOST_INTERVAL), ended)
+            quiet_for = time.monotonic() - self._last_news
+            await nap(min(max(_LEAST_INTERVAL, quiet_for / 3), _MOST_INTERVAL), ended)
 
     def _take(self) -> bool:
         """Read some of Bolt's log, and tell whether more is waiting."""

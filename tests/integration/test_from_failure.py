@@ -66,6 +66,19 @@ async def test_it_sends_the_failed_step_to_the_failed_nodes_and_goes_on_in_the_o
     assert ("lab::one" in live, "lab::two" in replayed) == (False, False)
 
 
+@pytest.mark.parametrize(("lines", "width"), [(500, 1), (100, 60_000)])
+async def test_all_that_the_replay_logs_comes_before_the_note_of_its_end(lab, lines, width):
+    talk = f"""
+        $text = sprintf('%{width}s', 'x')
+        Integer[1, {lines}].each |$n| {{ out::message("said ${{n}} ${{text}}") }}
+        run_task('lab::two', $targets)"""
+    lab.puppet_plan("talk", talk)
+    await lab.start()
+    new, _ = await go_on(lab, await lab.run("talk", targets="a,b"))
+    replayed, live = (await lab.client.log(new.id)).split("the replay ends here")
+    assert (replayed.count("said "), live.count("said ")) == (lines, 0)
+
+
 async def test_its_preview_lists_what_is_skipped_and_what_is_sent_again(lab):
     await lab.start()
     run = await lab.run("three", targets="a,b")

@@ -24,6 +24,19 @@ async def test_notices_warnings_and_messages_all_show_once(real_lab):
     assert [lines.count(x) for x in ("a notice", "Warning: a warning", "an info")] == [1, 1, 1]
 
 
+async def test_the_log_keeps_the_order_of_the_plan(real_lab):
+    talk = """
+        Integer[1, 200].each |$n| {
+          out::message("said ${n} first")
+          notice("said ${n} second")
+        }"""
+    real_lab.puppet_plan("talk", talk)
+    await real_lab.start()
+    run = await real_lab.run("talk", targets="a")
+    said = [line for line in (await real_lab.client.log(run.id)).splitlines() if "said" in line]
+    assert said == [f"said {n} {turn}" for n in range(1, 201) for turn in ("first", "second")]
+
+
 async def test_bolts_dumps_reach_neither_log_nor_disk(real_lab):
     async def fetch(node, params):
         return {"key": "from-node"}

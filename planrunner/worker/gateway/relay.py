@@ -121,11 +121,12 @@ class Relay:
         return {}
 
     async def replayed(self, call: None) -> Any:
-        self.replay.end()
         if self._parts.claim.replays and not self.journal.jobs:
+            await self._parts.log.read_all()
             self._parts.log.note(
                 "the replay ends here; the next step goes only to its failed nodes"
             )
+        self.replay.end()
         return {}
 
     async def diverged(self, call: calls.Why) -> Any:

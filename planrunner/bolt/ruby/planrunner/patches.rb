@@ -4,6 +4,7 @@ require_relative 'closed_modules'
 require_relative 'functions'
 require_relative 'host_files'
 require_relative 'local'
+require_relative 'log_order'
 require_relative 'main_plan'
 require_relative 'one_compiler'
 require_relative 'pool'
@@ -57,6 +58,7 @@ module Planrunner
       patch_journal
       patch_host_files
       patch(Bolt::Executor, TransportGuard, transport: %i[transport], queue_execute: %i[targets])
+      patch(Bolt::Executor, LogOrder::InExecutor, LogOrder::InExecutor::METHODS)
       patch(Bolt::Util.singleton_class, ContainerGuard, exec_docker: %i[cmd env])
       patch(Bolt::Transport::Orch, RunAsWarning, run_task_job: RunAsWarning::PARAMETERS)
       patch(Puppet::Pal::ScriptCompiler, MainPlan, call_function: MainPlan::PARAMETERS)
