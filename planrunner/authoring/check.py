@@ -42,6 +42,7 @@ from planrunner.policy.rules import Policy, schedule_files, wrapper_files
 from planrunner.policy.signatures import Finding, PlanParameters
 from planrunner.policy.wrappers import Wrapper
 from planrunner.runs.schedules import fault_in_files
+from planrunner.runtime.concurrency import all_of
 from planrunner.text.yaml import fault_at
 
 
@@ -219,14 +220,14 @@ async def check_plans(
     for name in sorted(environments, key=lambda name: name != "production"):
         plans = [call.plan for each in allowed_in(name).values() for call in each.plan_calls]
         await reader.read_ahead(environments[name].aliases, plans)
-    await asyncio.gather(*(check(name, code) for name, code in environments.items()))
+    await all_of(check(name, code) for name, code in environments.items())
 
 
 async def _check_environment(
     reader: PlanReader, wrappers: Mapping[Path, Wrapper], code: LiveCode
 ) -> Report:
     report, aliases, tasks = Report(), code.aliases, task_names(code.aliases.modulepath)
-    faults = await asyncio.gather(*(_faults(reader, each, aliases) for each in wrappers.values()))
+    faults = await all_of(_faults(reader, each, aliases) for each in wrappers.values())
     readings = [reading for each in wrappers.values() for reading in outlines.readings(each)]
     try:
         known = await reader.outline(aliases, readings) if readings else {}

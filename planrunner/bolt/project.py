@@ -1,6 +1,5 @@
 """The Bolt project that is generated for each run."""
 
-import asyncio
 import json
 import math
 import os
@@ -16,6 +15,7 @@ from planrunner.bolt.launcher import Invocation
 from planrunner.bolt.repo import Repo
 from planrunner.bolt.streams import LOG_LINK
 from planrunner.errors import PlanrunnerError
+from planrunner.runtime.concurrency import finish_in_thread
 from planrunner.runtime.folders import remove_folder
 
 
@@ -95,12 +95,12 @@ class Project:
         """Create the folder, and remove it afterwards. Raises PlanrunnerError."""
         try:
             try:
-                await asyncio.to_thread(self._write)
+                await finish_in_thread(self._write)
             except OSError as error:
                 raise PlanrunnerError(f"cannot write Bolt's project: {error}") from error
             yield self
         finally:
-            await asyncio.to_thread(remove_folder, self.folder, ignore_errors=True)
+            await finish_in_thread(lambda: remove_folder(self.folder, ignore_errors=True))
 
     def plan_run(
         self, plan: str, params: Mapping[str, Any], journal: JournalUse = NO_JOURNAL

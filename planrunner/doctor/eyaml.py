@@ -21,6 +21,7 @@ from planrunner.doctor.dry_run import DryRun, try_plan
 from planrunner.doctor.finding import Finding, fault, ok, warning
 from planrunner.errors import CodeError, ConfigError
 from planrunner.pe.results import APPLY
+from planrunner.runtime.concurrency import finish_in_thread
 
 _SUBJECT = "eyaml"
 _BACKEND = "eyaml_lookup_key"
@@ -104,5 +105,5 @@ def _write_hiera(folder: Path, level: _Level) -> None:
 async def _decrypt(config: Config, level: _Level) -> DryRun:
     repo = Repo(level.environment, level.environment / ".resource_types")
     with tempfile.TemporaryDirectory(prefix="planrunner-") as folder:
-        await asyncio.to_thread(_write_hiera, Path(folder), level)
+        await finish_in_thread(_write_hiera, Path(folder), level)
         return await try_plan(config, "planrunner_doctor::secret", Path(folder, "hiera.yaml"), repo)

@@ -11,6 +11,7 @@ from planrunner.client import Client
 from planrunner.code.harmless import HarmlessTask
 from planrunner.config import Config
 from planrunner.model import NodeResult, Run
+from planrunner.runtime.concurrency import finish_in_thread
 from planrunner.wire import ResultQuery, RunRequest
 
 ENVIRONMENT = "production"
@@ -27,7 +28,7 @@ async def run_once(
     It shares only PE and Bolt with the installed service, which need not be running.
     """
     with tempfile.TemporaryDirectory(prefix="planrunner-doctor-") as folder:
-        own = await asyncio.to_thread(_lay_out, Path(folder), config, node, task)
+        own = await finish_in_thread(_lay_out, Path(folder), config, node, task)
         token = await service.create_token(own, _NAME, _NAME)
         async with service.started(own, api=True, worker=True) as started:
             assert started.url
