@@ -190,24 +190,30 @@ def page(
     counts = nodes.counts(conn, [row.id for row in shown])
     node = wanted.node and wanted.node.strip().lower()
     on_node = nodes.in_runs(conn, node, [row.id for row in shown]) if node else {}
+    half_done = _stopped_early(conn, [run for run in on_node if on_node[run] is Outcome.OK])
     items = [
         RunSummary(
             **_fields(row),
             node_counts=counts[row.id],
             node_outcome=on_node.get(row.id),
-            node_half_done=bool(row.stopped_early) and on_node.get(row.id) is Outcome.OK,
+            node_half_done=row.id in half_done,
         )
         for row in shown
     ]
     return RunPage(items=items, next_cursor=beyond[0] if beyond else None)
 
 
+def _stopped_early(conn: Connection, run_ids: Sequence[str]) -> set[str]:
+    if not run_ids:
+        return set()
+    return set(conn.scalars(select(runs.c.id).where(runs.c.id.in_(run_ids), _STOPPED_EARLY)))
+
+
 def _summaries(conn: Connection, positions: Sequence[int], with_params: bool) -> Iterator[AnyRow]:
     """Yield runs' rows, newest first. It reads a few at a time, for a reader that stops early."""
     names = RunSummary.model_fields.keys() - (() if with_params else ["params"])
     columns = [column for column in runs.c if column.name in names]
-    query = select(runs.c.replays, _STOPPED_EARLY.label("stopped_early"), *columns)
-    query = query.order_by(runs.c.position.desc())
+    query = select(runs.c.replays, *columns).order_by(runs.c.position.desc())
     for start in range(0, len(positions), _FEW):
         few = runs.c.position.in_(positions[start : start + _FEW])
         yield from conn.execute(query.where(few)).all()
