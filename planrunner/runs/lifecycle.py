@@ -17,7 +17,7 @@ from planrunner.db import clock, wakeups
 from planrunner.db.wakeups import Wakeup
 from planrunner.errors import some_of
 from planrunner.metrics import series
-from planrunner.model import TRANSITIONS, Claim, Job, Outcome, RunError, State, Terms, Verdict, Wait
+from planrunner.model import TRANSITIONS, Claim, Job, Outcome, RunError, State, Verdict, Wait
 from planrunner.policy.queue import FreeSlots
 from planrunner.policy.suspicion import Timing, suspicion
 from planrunner.policy.timing import KnownWindows, Times
@@ -141,7 +141,7 @@ def claim(
             events.append_state(conn, run_id, State.RUNNING)
             audit.of_run(conn, "start", run_id, {"worker": worker}, nodes=())
             tallies.add(conn, series.QUEUE_WAIT.observation(now - run.queued_at, run.wrapper))
-            _begin_journal(conn, run_id, Terms.model_validate(run.terms), warm=warm)
+            _begin_journal(conn, run_id, recover=run.terms.get("recover", True), warm=warm)
             claims.append(runs.claim_of(conn, run_id))
     return claims
 
@@ -213,8 +213,8 @@ async def expire_runs(context: Context) -> None:
     await for_each(waits, expire)
 
 
-def _begin_journal(conn: Connection, run_id: str, terms: Terms, *, warm: bool) -> None:
-    if not terms.recover:
+def _begin_journal(conn: Connection, run_id: str, *, recover: bool, warm: bool) -> None:
+    if not recover:
         runs.update(conn, run_id, unrecoverable="its wrapper says recover: false")
     elif not warm:
         runs.update(conn, run_id, unrecoverable=PLAIN_LAUNCHER)
