@@ -233,13 +233,14 @@ class Lab(AsyncExitStack):
         snapshots = {"snapshot_create": False, "snapshot_delete": False}
         return snapshots | {"monitoring_plan": "lab::monitor"}
 
-    def script(self, body):
+    def script(self, body, *, shows_plans=False):
         """Have a Python script in Bolt's place. `log` is its log file.
 
-        It gives no answer to `plan show`, so no wrapper is disabled.
+        Unless it `shows_plans`, it gives no answer to `plan show`, so no wrapper is disabled.
         """
         self.bolt = self.site.root / "scripted-bolt"
-        start = "import json, os, signal, subprocess, sys, time\nparams = json.load(sys.stdin)\n"
+        start = "import json, os, signal, subprocess, sys, time\n"
+        start += "" if shows_plans else "params = json.load(sys.stdin)\n"
         start += "if sys.argv[3].startswith('planrunner_outline'): sys.exit(1)\n"
         start += "out, log = sys.stdout.buffer, open('bolt.log', 'ab', 0)\n"
         start += "RECORD = b'2026-01-02T03:04:05.678901 INFO   [main] [Puppet] '\n"

@@ -273,8 +273,7 @@ async def test_without_landlock_auto_says_so_and_required_refuses(lab, no_landlo
 
 @pytest.mark.parametrize("confine", ["auto", "off"])
 async def test_check_confines_bolt_or_else_warns_of_a_glob(lab, confine):
-    lab.script(f"open('{lab.site.root}/pe-token'); print('it read', 'the token')")
-    lab.bolt.write_text(lab.bolt.read_text().replace("json.load(sys.stdin)", "{}"))
+    lab.script(f"open('{lab.site.root}/pe-token'); print('it read', 'the token')", shows_plans=True)
     await lab.configure(bolt={"confine": confine})
     said = (await lab.cli("check", "-c", lab.config_file)).err
     assert ("it read the token" in said, "PermissionError" in said) == (

@@ -30,8 +30,7 @@ ONE_FAILS_WHILE_ANOTHER_READS = """
 async def test_check_stops_its_other_bolts_when_one_fails(lab, monkeypatch, other_environment):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     marks, rbac = lab.site.root, lab.site.root / "rbac"
-    lab.script(ONE_FAILS_WHILE_ANOTHER_READS.format(marks=marks))
-    lab.bolt.write_text(lab.bolt.read_text().replace("json.load(sys.stdin)", "{}"))
+    lab.script(ONE_FAILS_WHILE_ANOTHER_READS.format(marks=marks), shows_plans=True)
     for wrapper in (rbac / "wrappers").iterdir():
         wrapper.unlink()
     lab.wrap("fails", plan="solarch::fails")
